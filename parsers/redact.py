@@ -1,0 +1,33 @@
+"""Keeps keys and prompts out of everything that is stored or shown."""
+
+import polars as pl
+
+from kvforensics.parsers.patterns import native
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?"""
+_IS = r"""['"]?\s*[=:]\s*"""
+SECRETS = (
+    rf"((?i:api[_-]key|password|secret|hf_token)(?:{_IS}| +))(?:{_QUOTED}|[^\s,)]+)",
+    r"(Bearer +)\S+",
+    # A batch line's `input_ids=3` is a count; only lists hold tokens.
+    rf"((?:input|output|token|fill|prompt)_ids\w*{_IS})(?:array\('\w', *|tensor\()?[\[(][\d\s,.\[\]-]*\)?",
+    rf"(\b(?:text|prompt){_IS})(?:\[(?:(?:{_QUOTED})[, ]*)*\]?|{_QUOTED})",
+)
+# The only server arguments that are kept: any other may name a secret or a private path.
+SERVER_ARGS = (
+    "page_size|tp_size|pp_size|dp_size|nnodes|node_rank|disaggregation_mode|enable_hierarchical_cache"
+    "|speculative_num_draft_tokens"
+)
+
+
+def redact(text: pl.Series) -> pl.Series:
+    touched = text.str.contains(native("|".join((*SECRETS, "^server_args="))))
+    if not touched.any():
+        return text
+    clean = text.filter(touched)
+    for pattern in SECRETS:
+        clean = clean.str.replace_all(native(pattern), "${1}[withheld]")
+    kept = clean.str.extract_all(native(rf"\b(?:{SERVER_ARGS})'?(?:=|: )'?\w+")).list.join(", ")
+    arguments = "server_args=ServerArgs(" + kept.str.replace_all("': ", "=").str.replace_all("'", "") + ", ...)"
+    clean = arguments.zip_with(clean.str.starts_with("server_args="), clean)
+    return text.clone().scatter(touched.arg_true(), clean)
