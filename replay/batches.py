@@ -1,0 +1,196 @@
+"""Compares the batches of ranks that must agree."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from kvforensics.replay import tracks as build
+from kvforensics.replay.align import WINDOW, Alignment, Track, align, best_offset, positions, realign
+from kvforensics.replay.crash import Failure
+from kvforensics.replay.findings import SUSPECTED, Finding
+from kvforensics.replay.names import axes, camps, counted, in_order, spell_duration, spell_ranks
+from kvforensics.replay.splits import describe_split
+from kvforensics.replay.timeline import THROTTLE_EVERY, THROTTLE_FROM, Boot, Group, Tally, seconds
+
+MIN_OVERLAP = 5  # equal batch lines, three of them distinct, before an offset found by content is trusted
+LAG_BLIND_SPOT = "A rank that lacks a step may only lag; it would be proven missing by a later step on that rank."
+VOID_BLIND_SPOT = "A discarded pass can offset a rank's counters, and the ranks could not be lined up again."
+
+
+@dataclass
+class Comparison:
+    """One group's ranks on one kind of line."""
+
+    group: Group
+    tracks: dict[str, Track]
+    failed: list[Failure]
+    noun: str = "batch"
+    plan_rows: Mapping[str, list[int | None]] = field(default_factory=dict)
+
+    def rows(self, at: Mapping[str, int]) -> dict[str, int]:
+        return {rank: self.tracks[rank].rows[i] for rank, i in at.items()}
+
+    def run(self, tally: Tally, may_shift: Callable[[dict[str, int], int], bool] = lambda *_: False) -> Alignment:
+        result = align(self.tracks, may_shift)
+        self.group.lag = max(self.group.lag, 2 * result.lag)
+        tally.compared += result.compared + bool(result.split)
+        tally.agreed += result.compared
+        return result
+
+    def split(self, result: Alignment, doubt: str | None = None) -> Finding:
+        at, tracks = result.split, self.tracks
+        plan_rows = {rank: self.plan_rows[rank][i] for rank, i in at.items() if rank in self.plan_rows}
+        shift = realign(tracks, at) or {}
+        skipped = bool(shift) and min(shift.values()) == 0
+        return describe_split(self.group.boot, self.rows(at), plan_rows, self.rows(result.last_agreed), skipped, doubt)
+
+    def missing(self, expected: tuple[str, ...], detail: str = "missing_batch") -> Finding | None:
+        """The first step that some ranks never printed, if they had the time to."""
+        boot, lasts = self.group.boot, {r: t.keys[-1] - t.offset for r, t in self.tracks.items() if t.keys}
+        steps = sorted({key - t.offset for t in self.tracks.values() for key in t.keys[-4096:]})
+        if self.failed and boot.from_start.issuperset(expected):  # a rank may have printed no step at all
+            lasts = {rank: lasts.get(rank, min(steps, default=0) - 1) for rank in expected}
+        step = next((step for step in steps if step > min(lasts.values())), None)
+        if step is None or boot.lossy:
+            return None
+        have = self.rows(positions(self.tracks, step))
+        first = boot.event(min(have.values()))
+        lacking = in_order(rank for rank, last in lasts.items() if last < step)
+        ends = [boot.watched_until(rank) for rank in lacking]
+        ends += [failure.time for failure in self.failed[:1]] + [event["time"] for event in boot.of("shutdown")]
+        waited = min(seconds(first["time"], end) for end in ends)
+        if waited < self.group.lag:
+            return None
+        last_lines = {rank: boot.spans[rank].last for rank in lacking}
+        return boot.finding(
+            "divergence",
+            first["row"],
+            f"{spell_ranks(list(have))} printed a {self.noun} that {spell_ranks(lacking)} had not printed "
+            f"{spell_duration(waited)} later. Healthy lag in this log is under {spell_duration(self.group.lag)}.",
+            [*(("printed", row) for row in have.values()), *(("last line", row) for row in last_lines.values())],
+            anchors=have | last_lines,
+            detail=detail,
+            certainty=SUSPECTED,
+            blind_spot=LAG_BLIND_SPOT,
+            ranks=in_order([*have, *lacking]),
+            groups=camps({rank: rank in have for rank in (*have, *lacking)}),
+            rids=tuple(first["rids"] or [member["rid"] for member in first["reqs"] or []]),
+        )
+
+
+def compare_batches(boot: Boot, failed: list[Failure], tally: Tally) -> None:
+    fork = build.batch_lines(boot) if boot.has("extent", "admit") else {}
+    stock = boot.by_rank(["prefill"], "time", "name", "bs", "width", "prefix")
+    for group in boot.groups:
+        if len(group.ranks) < 2:
+            continue
+        if lines := group.only(fork):
+            _fork(group, lines, failed, tally)
+        else:
+            _stock(group, group.only(stock), failed, tally)
+
+
+def _fork(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], tally: Tally) -> None:
+    boot = group.boot
+    launching = {rank: part for rank, part in lines.items() if boot.spans[rank].last_forward is not None}
+    passes = []
+    if len(launching) > 1:
+        built = {rank: build.launches(part) for rank, part in launching.items()}
+        rows = {rank: plan_rows for rank, (_, plan_rows) in built.items()}
+        passes.append(Comparison(group, {rank: track for rank, (track, _) in built.items()}, failed, plan_rows=rows))
+    # Outside the pipeline loop there is no ADMIT: in a TP group, after a flip, or on a stage that never launched.
+    flipped = any(event["name"] == "tp" for event in boot.of("cutover"))
+    if len(launching) < len(lines) or len(launching) < 2 or flipped:
+        unlaunched = pl.col("fate").ne_missing("admit") if len(launching) == len(group.ranks) else pl.lit(True)
+        passes.append(Comparison(group, {r: build.plans(part.filter(unlaunched)) for r, part in lines.items()}, failed))
+    voids = [event for event in boot.of("void") if event["rank"] in group.ranks]
+    discarding = bool(voids) or any(
+        part.select(((pl.col("kind") == "extent") & (pl.col("fate") == "extent")).any()).item()
+        for part in launching.values()
+    )
+    if voids:
+        where = f"{voids[0]['file']}:{voids[0]['line']}"
+        tally.blind_spots.append(f"A planned pass was discarded (first at {where}); ranks were realigned by content.")
+    for comparison in passes:
+        by_n = not comparison.plan_rows
+        unsure = (discarding if by_n else bool(voids)) or (by_n and flipped and not boot.from_start)
+        cut = group.stages > 1 and not boot.from_start.issuperset(group.ranks)
+        result = comparison.run(tally, lambda _, agreed: unsure or (cut and not agreed))  # noqa: B023
+        found = _judge(comparison, result, unsure, [e[group.clock] or 0 for e in voids]) if result.split else None
+        if not result.split and not (by_n and unsure):
+            found = comparison.missing(group.ranks if comparison is passes[0] else tuple(lines))
+        if found:
+            tally.findings.append(found)
+            break
+    last = max(boot.spans[rank].last_step or 0 for rank in group.ranks)
+    if last >= THROTTLE_FROM:
+        first = max(THROTTLE_FROM, min(boot.spans[rank].first_step or last for rank in group.ranks))
+        hidden = counted(last - first - (last // THROTTLE_EVERY - first // THROTTLE_EVERY), "prefill batch")
+        left = "were compared by ADMIT alone, which has no prefixes" if len(launching) > 1 else "went unchecked"
+        tally.blind_spots.append(f"EXTENT prints 1 batch in 64 after n=400: at least {hidden} {left}.")
+
+
+def _judge(comparison: Comparison, result: Alignment, unsure: bool, voids: list[int]) -> Finding | None:
+    """A step differs. Could a discarded pass explain it?"""
+    group, boot, tracks = comparison.group, comparison.group.boot, comparison.tracks
+    events = {rank: boot.event(row) for rank, row in comparison.rows(result.split).items()}
+    lived_on = bool(comparison.failed) or any(
+        seconds(event["time"], boot.watched_until(rank)) >= group.lag for rank, event in events.items()
+    )
+    here = next(iter(events.values()))[group.clock] or 0
+    if unsure and (not comparison.plan_rows or any(abs(here - void) <= WINDOW for void in voids)):
+        room = all(len(tracks[rank].keys) - i > 2 * WINDOW for rank, i in result.split.items())
+        throttled = not comparison.plan_rows and here > THROTTLE_FROM
+        return comparison.split(result, VOID_BLIND_SPOT) if (room or comparison.failed) and not throttled else None
+    if not result.compared and result.gave_up and not comparison.plan_rows and not comparison.failed:
+        return None  # the offset may date from before the cut
+    # The void line of a stage's last plan may lie just past the end of the log.
+    last_plans = [r for r, e in events.items() if e["kind"] == "extent" and result.split[r] == len(tracks[r].keys) - 1]
+    if group.stages > 1 and not lived_on and len(last_plans) == 1 and boot.has("admit"):
+        launched = {tracks[rank].contents[i] for rank, i in result.split.items() if rank not in last_plans}
+        if len(launched - {None}) <= 1:
+            return None
+    return comparison.split(result)
+
+
+def _stock(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], tally: Tally) -> None:
+    """Only one rank of each stage prints batch lines, and they carry no counter: stages compare by order."""
+    boot = group.boot
+    stages = {axes(rank).get("PP"): rank for rank in reversed(lines)}
+    tracks = {
+        rank: build.ordered(lines[rank].filter(pl.col("name").ne_missing("tp")), "bs", "width", "prefix")
+        for rank in in_order(stages.values())
+    }
+    if len(tracks) < 2:
+        tally.blind_spots.append("Stock TP ranks print no batches to compare; `kvforensics record` traces every rank.")
+        return
+    if boot.lossy or not line_up(boot, tracks):
+        tally.blind_spots.append("The stages' batch lines overlap too little to be lined up, and were not compared.")
+        return
+    comparison = Comparison(group, tracks, failed)
+
+    def after_a_pause(at: dict[str, int], _: int) -> bool:
+        """Someone may have cut the middle out of the log."""
+        pauses = ((tracks[r].times[i] or 0) - (tracks[r].times[i - 1] or 0) for r, i in at.items() if i)
+        return any(pause >= 1000 * group.lag for pause in pauses)
+
+    result = comparison.run(tally, after_a_pause)
+    found = comparison.split(result) if result.split else comparison.missing(tuple(tracks))
+    tally.findings += [found] if found else []
+
+
+def line_up(boot: Boot, tracks: dict[str, Track]) -> bool:
+    """Set the offsets of counterless tracks. False if a cut log leaves them in doubt."""
+    if boot.from_start.issuperset(tracks):
+        return True
+    reference = max(tracks.values(), key=lambda track: len(track.keys))
+    for track in tracks.values():
+        if track is not reference:
+            track.offset, run = best_offset(reference.contents, track.contents)
+            start = max(track.offset, 0)
+            to_the_end = run >= min(len(track.keys) - start, len(reference.keys) - max(-track.offset, 0))
+            telling = run >= MIN_OVERLAP and len(set(track.contents[start : start + run])) >= 3
+            if not (telling or (to_the_end and run > 0 and (run > 1 or len(reference.keys) == 1))):
+                return False
+    return True

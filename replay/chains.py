@@ -1,0 +1,93 @@
+"""Merges one fault's findings across ranks, and orders them by cause."""
+
+from collections import defaultdict
+from dataclasses import replace
+from datetime import datetime
+
+from kvforensics.replay.findings import PROVEN, SUSPECTED, Finding
+from kvforensics.replay.names import in_order, may_be_same
+from kvforensics.replay.timeline import Boot
+
+MAX_FINDINGS = 500
+LOSSES = ("leak", "lock_leak")
+TOO_MANY = ("double_free", "aliasing", "surplus")
+
+
+def merge(findings: list[Finding]) -> list[Finding]:
+    """One fault on eight ranks is one finding with eight ranks. Slot ids are rank-local, so a request is the key."""
+    alike: dict[tuple[object, ...], list[list[Finding]]] = defaultdict(list)
+    for found in sorted(findings, key=lambda found: found.row):
+        key = (found.kind, found.detail, found.pool, found.rids or found.slots, found.amount, found.certainty, found.hint)
+        mergeable = (s for s in alike[key] if found.kind != "divergence" and all(f.ranks != found.ranks for f in s))
+        if same := next(mergeable, None):
+            same.append(found)
+        else:
+            alike[key].append([found])
+    return [_union(same) for sets in alike.values() for same in sets]
+
+
+def _union(same: list[Finding]) -> Finding:
+    owners = {found.owner_certainty for found in same}
+    return replace(
+        same[0],
+        ranks=in_order(rank for found in same for rank in found.ranks),
+        slots=tuple(sorted({slot for found in same for slot in found.slots})),
+        owner_certainty=SUSPECTED if SUSPECTED in owners else same[0].owner_certainty,
+        blind_spot=next((found.blind_spot for found in same if found.blind_spot), None),
+        evidence=tuple(dict.fromkeys(cited for found in same for cited in found.evidence)),
+        anchors={rank: row for found in same for rank, row in found.anchors.items()},
+    )
+
+
+def _explains(boot: Boot, cause: Finding, effect: Finding) -> bool:
+    """Whether an earlier finding can have brought about a later one."""
+    peers = {rank for own in cause.ranks for rank in boot.group_of(own).ranks}
+    if not peers & set(effect.ranks):
+        return False
+    same_ranks = bool(set(cause.ranks) & set(effect.ranks))
+    same_request = any(may_be_same(a, b) for a in cause.rids for b in effect.rids)
+    if cause.kind == "divergence":
+        return True
+    if effect.kind == "divergence":
+        return set(cause.ranks) != peers  # a fault on all ranks alike splits nothing
+    if cause.kind == "failed_release":
+        return same_ranks and (same_request or not effect.rids)
+    if cause.kind in TOO_MANY:
+        touches = not effect.slots or bool(set(cause.slots) & set(effect.slots))
+        return same_ranks and cause.pool == effect.pool and (effect.kind in TOO_MANY or bool(effect.slots)) and touches
+    unowned = cause.pool == effect.pool and not effect.rids and effect.kind in LOSSES
+    return same_ranks and (effect.kind == "over_admission" or same_request or unowned)
+
+
+def order(boot: Boot, findings: list[Finding]) -> list[Finding]:
+    """First in cause first: chains with a proven member, then by logical step."""
+    places = {found.row: boot.event(found.row) for found in findings}
+    # Stock TP ranks have no steps, and steps of different replicas do not compare.
+    stepped = len(boot.groups) == 1 and (boot.has("extent", "admit") or boot.traced)
+
+    def when(found: Finding) -> tuple[object, ...]:
+        place = places[found.row]
+        step = (place["step"] or 0, place["kind"] != "extent", place["forward"] or 0) if stepped else ()
+        began = place["kind"] in ("admit", "trace_batch")
+        return (*step, not began, found.time or datetime.min, found.row)
+
+    chains: list[list[tuple[Finding, int | None]]] = []
+    for found in sorted(findings, key=when)[:MAX_FINDINGS]:
+        links = ((c, i) for c in chains for i, (cause, _) in enumerate(c[:8]) if _explains(boot, cause, found))
+        chain, cause = next(links, (None, None))
+        if chain is None:
+            chains.append([(found, None)])
+        elif not found.hint:
+            chain.append((found, cause))
+
+    def is_proven(chain: list[tuple[Finding, int | None]]) -> bool:
+        return any(found.certainty == PROVEN for found, _ in chain)
+
+    result: list[Finding] = []
+    for chain in sorted(chains, key=lambda chain: not is_proven(chain)):
+        if chain[0][0].hint and not is_proven(chain):
+            result += [found for found, _ in chain[1:]]
+        else:
+            base = len(result)
+            result += [replace(found, caused_by=None if cause is None else base + cause) for found, cause in chain]
+    return result

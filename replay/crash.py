@@ -1,0 +1,199 @@
+"""Crash triage: the first failure on a rank's own account, and its victims."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import polars as pl
+
+from kvforensics.replay.findings import PROVEN, Crash
+from kvforensics.replay.names import in_order, spell_duration, spell_ranks
+from kvforensics.replay.timeline import Boot, Event, Tally, seconds
+
+SAME_MOMENT = 5.0  # seconds; clocks of nodes and buffered output blur the order
+MIN_HEARTBEATS = 10
+WAITING = "waiting"
+BY_KIND = {
+    "ledger": "ledger_check",
+    "leak_notice": "ledger_check",
+    "double_free": "ledger_check",
+    "rebind_refused": "ledger_check",
+    "alloc_failed": "pool_exhausted",
+    "consensus": "collective",
+    "collective_timeout": WAITING,
+    "watchdog": "watchdog",
+}
+BY_TEXT = {
+    "device_oom": ("OutOfMemoryError", "CUDA error: out of memory", *(f"{d} out of memory" for d in ("CUDA", "HIP", "NPU", "XPU"))),
+    "ledger_check": ("leak detected",),
+    "peer_lost": ("closed by peer", "reset by peer", "Broken pipe", "remote process exited", "ncclRemoteError"),
+    WAITING: ("never arrived", "Timed out waiting", "RING COMMIT TIMEOUT", "collective operation timeout"),
+    "collective": ("op.preamble.length", "EnforceNotMet", "NCCL error", "DistBackendError", "CollectiveAborted"),
+}  # fmt: skip
+EXPLANATIONS = {
+    "ledger_check": "The server's own accounting check stopped it.",
+    "pool_exhausted": "A pool of the cache had no room for an allocation.",
+    "device_oom": "The device ran out of memory. That is not the KV pool: lower --mem-fraction-static or the chunk size.",
+    "collective": "A collective failed, as it does when ranks run different batches.",
+    WAITING: "A collective timed out. The ranks that report it were waiting for another.",
+    "watchdog": "A watchdog ended a rank that made no progress. Ranks that report it may only have been waiting.",
+    "exception": "The first failure is an error of its own, not a pool check or a lost peer.",
+    "peer_lost": "These files hold only victims. The origin is on another node, or was killed: add the other logs.",
+}
+OWN_AT_ANY_TIME = ("ledger_check", "device_oom", "pool_exhausted")
+SERVING = ("extent", "admit", "prefill", "decode", "station")
+
+
+@dataclass(frozen=True)
+class Failure:
+    event: Event  # the line that says what failed
+    rank: str | None
+    time: datetime | None
+    start: int  # the row at which its record begins
+    cause: str
+
+    @property
+    def is_own(self) -> bool:
+        return self.cause not in ("peer_lost", WAITING, "watchdog")
+
+
+def _cause(*events: Event) -> str:
+    text = " ".join(event["text"] for event in events)
+    by_text = (cause for cause, signs in BY_TEXT.items() if any(sign in text for sign in signs))
+    return next((BY_KIND[e["kind"]] for e in events if e["kind"] in BY_KIND), None) or next(by_text, "exception")
+
+
+def failures(boot: Boot) -> list[Failure]:
+    """Everything that ended a process, earliest first, less the noise after a clean stop."""
+    found = [*_exceptions(boot), *_aborts(boot)]
+    for event in boot.of("watchdog", "collective_timeout", "consensus"):
+        if not event["ok"]:  # a soft watchdog does not kill
+            found.append(Failure(event, event["rank"], event["time"], event["row"], _cause(event)))
+    if not any(failure.is_own for failure in found):
+        for event in boot.of("child_died"):
+            killed = event["count"] not in (None, 0, -15)
+            if event["count"] is None or (killed and not any(f.cause != "peer_lost" for f in found)):
+                cause = "exception" if killed else "peer_lost"
+                found.append(Failure(event, None, event["time"], event["row"], cause))
+    found.sort(key=lambda failure: (failure.time or datetime.min, failure.start))
+    stop = next(iter(boot.of("shutdown")), None)
+    if stop and found and (stop["time"] or datetime.min, stop["row"]) < (found[0].time or datetime.min, found[0].start):
+        return [failure for failure in found if failure.cause == "ledger_check"]
+    return found
+
+
+def _exceptions(boot: Boot) -> list[Failure]:
+    if boot.events["error"].null_count() == boot.events.height and not boot.has("exception"):
+        return []
+    rows = boot.events.filter(pl.col("error").is_not_null() | pl.col("kind").is_in(["exception", "traceback"]))
+    serving = boot.select(SERVING, "rank", "row").group_by("rank").agg(pl.col("row").max())
+    served: dict[str | None, int] = dict(serving.iter_rows())
+    records: list[list[Event]] = []
+    latest: dict[tuple[str, str | None], list[Event]] = {}
+    for event in rows.iter_rows(named=True):
+        record = latest.get((event["file"], event["rank"]))
+        if event["error"] and record and record[0]["time"] == event["time"]:
+            record.append(event)
+        elif event["kind"] != "traceback" or event["rank"] or not (record and record[0]["kind"] == "exception"):
+            records.append([event])
+            if not event["error"]:
+                latest[event["file"], event["rank"]] = records[-1]
+    found = []
+    for record in records:
+        head, errors = record[0], [event for event in record if event["error"]]
+        cause = _cause(*errors)
+        if head["kind"] != "exception":
+            # A bare traceback is fatal only if it is SGLang's own and nothing was served afterwards.
+            own = served.get(head["rank"], -1) if head["rank"] else max(served.values(), default=-1)
+            ours = head["rank"] or cause in OWN_AT_ANY_TIME or any(event["site"] for event in errors)
+            handled = not head["rank"] and cause == "exception" and served
+            if not errors or not ours or own > head["row"] or handled:
+                continue
+        telling = next((e for e in errors if _cause(e) == cause), head)
+        found.append(Failure(telling, head["rank"], head["time"], head["row"], cause))
+    return found
+
+
+def _aborts(boot: Boot) -> list[Failure]:
+    """Native aborts have neither rank nor time. They take the time of the next line, the latest they can have."""
+    records: list[list[Event]] = []
+    for event in boot.of("abort"):
+        if records and event["row"] == records[-1][-1]["row"] + 1 and not event["text"].startswith("terminate"):
+            records[-1].append(event)
+        else:
+            records.append([event])
+    found = []
+    for record in records:
+        after = boot.event(min(record[-1]["row"] + 1, boot.events.height - 1))
+        time = after["time"] if after["file"] == record[0]["file"] else record[0]["time"]
+        telling = next((event for event in record if "what()" in event["text"]), record[0])
+        found.append(Failure(telling, None, time, record[0]["row"], _cause(*record)))
+    return found
+
+
+def triage(boot: Boot, failed: list[Failure], tally: Tally) -> Crash | None:
+    if not failed:
+        return _hang(boot, tally)
+    near = [f for f in failed if seconds(failed[0].time, f.time) <= SAME_MOMENT]
+    # A killed rank prints nothing, so its parent's notice may come well after the victims' errors.
+    killed = [f for f in failed if f.event["kind"] == "child_died" and f.is_own]
+    timeouts = [f for f in near if f.cause in (WAITING, "watchdog")]
+    if timeouts and timeouts[0] is failed[0]:
+        near = [f for f in near if f.event["kind"] != "abort"]  # a timeout ends in an abort
+    first = next(iter([f for f in near if f.is_own] + killed + timeouts), failed[0])
+    origin = in_order(f.rank for f in failed if first.is_own and _alike(first, f))
+    return Crash(
+        cause="collective" if first.cause == WAITING else first.cause,
+        origin=origin,
+        victims=in_order(f.rank for f in failed if f.rank not in origin),
+        file=first.event["file"],
+        line=first.event["line"],
+        time=first.time,
+        error=first.event["text"].strip(),
+        explanation="A child process died without a word, as after a kill for host memory or a native crash."
+        if first in killed
+        else EXPLANATIONS[first.cause],
+        row=first.event["row"],
+    )
+
+
+def _alike(first: Failure, other: Failure) -> bool:
+    if first.cause != other.cause or first.cause in OWN_AT_ANY_TIME:
+        return first.cause == other.cause
+    same_error = (first.event["error"], first.event["site"]) == (other.event["error"], other.event["site"])
+    return same_error and first.rank is not None and seconds(first.time, other.time) <= SAME_MOMENT
+
+
+def _hang(boot: Boot, tally: Tally) -> Crash | None:
+    """A rank fell silent while its peers went on printing what it owed too."""
+    beats = boot.by_rank(["heartbeat"], "time")
+    for group in boot.groups:
+        splits = [f for f in tally.findings if f.kind == "divergence" and set(f.ranks) & set(group.ranks)]
+        stuck = any(f.detail == "missing_batch" and f.certainty != PROVEN for f in splits)
+        silent = []
+        for rank in group.ranks:
+            since = boot.spans[rank].last_time
+            if since is None or seconds(since, boot.watched_until(rank)) < group.lag:
+                continue
+            peers = (beats[peer]["time"] for peer in group.ranks if peer in beats)
+            beating = any((times > since).sum() >= MIN_HEARTBEATS and seconds(since, times[-1]) >= group.lag for times in peers)
+            if boot.spans[rank].last_step is not None and (beating or stuck):
+                silent.append(rank)
+        if silent and not boot.has("shutdown") and not boot.lossy:
+            last = boot.event(min((boot.spans[rank].last_time, boot.spans[rank].last) for rank in silent)[1])
+            length = spell_duration(seconds(last["time"], boot.watched_until(last["rank"])))
+            # After a divergence, the silent rank may only be waiting for the one that went wrong.
+            ahead = max(group.reach(rank)[1] or 0 for rank in group.ranks)
+            unexplained = all(f.detail == "missing_batch" for f in splits)
+            origin = tuple(r for r in silent if unexplained and (not stuck or (group.reach(r)[1] or 0) < ahead))
+            return Crash(
+                cause="hang",
+                origin=origin,
+                victims=tuple(rank for rank in silent if rank not in origin),
+                file=last["file"],
+                line=last["line"],
+                time=last["time"],
+                error=f"{spell_ranks(silent)} printed nothing in the last {length} of the log",
+                explanation="Nothing timed out, and other lines went on.",
+                row=last["row"],
+            )
+    return None

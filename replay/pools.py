@@ -1,0 +1,135 @@
+"""Recomputes the server's pool arithmetic: its message says "leak" for a surplus too, and often names the wrong pool."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from kvforensics.replay.findings import PROVEN, SUSPECTED, Finding
+from kvforensics.replay.names import UNITS, counted
+from kvforensics.replay.timeline import Boot, Event, Tally
+
+TERMS = ("available", "evictable", "protected", "session_held", "uncached", "withheld")
+CENSUS_PROTECTED = {"kv": "protected", "mamba": "mamba_used"}
+TOLERATED = ("census=DEFERRED", "slack_allowed=True")
+MAX_ROWS = 2000  # a server that only warns repeats itself for hours
+
+
+@dataclass(frozen=True)
+class Balance:
+    """One pool's row of an idle or busy check."""
+
+    event: Event
+    terms: dict[str, int]
+    census: int | None  # the row of the TREE CENSUS that gave `protected`
+
+    @property
+    def short(self) -> int:
+        """Positive when something has no owner, negative when something has two."""
+        return int(self.event["total"] - sum(self.terms.values()) + (self.event["double_owned"] or 0))
+
+    @property
+    def complete(self) -> bool:
+        """The fork's short form leaves out terms of its own equation."""
+        return "protected" in self.terms or "withheld" not in self.terms
+
+    @property
+    def leaked(self) -> tuple[int, ...]:
+        """The slots that the message names, less the reserved slot 0 and those withheld on purpose."""
+        limit = self.event["total"] - self.terms.get("withheld", 0)
+        slots = sorted({slot for slot in self.event["slots"] or () if slot > 0})
+        return tuple(slot for slot in slots if slot <= limit or len(slots) <= self.short)
+
+    def __str__(self) -> str:
+        terms = " + ".join(f"{name} {value:,}" for name, value in self.terms.items() if value or name == "available")
+        return f"{terms} = {sum(self.terms.values()):,} of {self.event['total']:,}"
+
+
+def balances(boot: Boot) -> list[Balance]:
+    found = []
+    census: dict[str | None, Event] = {}
+    for event in boot.select(["ledger", "tree_census"]).head(MAX_ROWS).to_dicts() if boot.has("ledger") else ():
+        if event["kind"] == "tree_census":
+            census[event["rank"]] = event
+        elif event["site"] not in ("dump", "probe") and event["name"] not in TOLERATED and event["total"] is not None:
+            terms = {name: event[name] for name in TERMS if event[name] is not None}
+            tree = census.get(event["rank"], {})
+            protected = tree.get(CENSUS_PROTECTED.get(event["pool"], ""))
+            borrowed = "protected" not in terms and protected is not None
+            found.append(Balance(event, terms | ({"protected": protected} if borrowed else {}), tree["row"] if borrowed else None))
+    return found
+
+
+def check_pools(boot: Boot, tally: Tally) -> None:
+    rows = balances(boot)
+    records: dict[tuple[object, ...], list[Balance]] = defaultdict(list)
+    for balance in rows:
+        records[balance.event["rank"], balance.event["time"], balance.event["site"]].append(balance)
+    seen: set[tuple[object, ...]] = set()
+    for record in records.values():
+        for balance in record:
+            if balance.event["site"] is None and balance.event["row"] < len(record):
+                continue  # the log was cut inside a record of unknown purpose
+            for finding in _faults(boot, balance, record):
+                new = {(finding.ranks, finding.kind, finding.pool, slot) for slot in finding.slots or [None]} - seen
+                if new:
+                    seen |= new
+                    slots = tuple(slot for slot in finding.slots if (finding.ranks, finding.kind, finding.pool, slot) in new)
+                    tally.findings.append(finding if slots == finding.slots else replace(finding, slots=slots, amount=len(slots)))
+    if any(balance.event["pool"] == "mamba-int8" for balance in rows):
+        tally.blind_spots.append("The int8 checkpoint pool has slot ids of its own, so the tree's slots were not followed.")
+
+
+def _faults(boot: Boot, balance: Balance, record: list[Balance]) -> Iterator[Finding]:
+    event, short = balance.event, balance.short
+    pool = "swa" if event["pool"] not in UNITS and "mamba" not in event["pool"] else event["pool"].partition("-")[0]
+    alone = not any(other.short for other in record if other.event["pool"] != event["pool"])
+
+    def finding(kind: str, amount: int, what: str, doubt: str | None, slots: tuple[int, ...] = ()) -> Finding:
+        page = boot.settings["page_size"] or event["page_size"] or 1
+        pages = f" ({amount / page:,.10g} x page size {page})" if UNITS[pool] == "token" and page > 1 else ""
+        return boot.finding(
+            kind,
+            event["row"],
+            f"The {event['pool']} pool has {counted(amount, UNITS[pool])}{pages} {what}: {balance}.",
+            [("tree", balance.census), ("missing" if kind == "leak" else "reported", event["row"])],
+            pool=pool,
+            amount=amount,
+            slots=slots,
+            certainty=SUSPECTED if doubt else PROVEN,
+            blind_spot=doubt,
+        )
+
+    doubt = _doubt(boot, balance)
+    shared = event["free_and_cached"] or event["double_owned"] or 0
+    repeated = event["duplicates"] or 0
+    if shared:
+        yield finding("aliasing", shared, "both free and in the tree", None)
+    if repeated:
+        yield finding("double_free", repeated, "on the free list twice", None, tuple(event["buffer"] or ()))
+    if short < 0 and -short > (event["free_and_cached"] or 0) + repeated:
+        yield finding("surplus", -short, "too many, so something was freed twice or is both free and cached", doubt)
+    elif short > 0 and (balance.complete or balance.leaked or alone):
+        yield finding("leak", short, "with no owner", doubt or _withheld(balance), balance.leaked)
+    protected = balance.terms.get("protected", 0)
+    if protected > 0 and event["site"] == "idle" and not boot.settings["host_cache"]:
+        known = boot.settings["host_cache"] is False or (alone and not short)
+        doubt = doubt or (None if known else "A host cache may lock nodes at idle, and the log lacks its settings.")
+        yield finding("lock_leak", protected, "still locked while no request runs", doubt)
+
+
+def _doubt(boot: Boot, balance: Balance) -> str | None:
+    event = balance.event
+    if event["fractional"] or boot.has("kvcached"):
+        return "Under kvcached `available` follows free device memory, so the idle sum is no proof."
+    if event["site"] is None:
+        return "The row's headline is missing, and a watchdog dump need not balance. Pass the whole log."
+    if event["pool"] == "req" and (boot.settings["role"] == "decode" or balance.short < 0):
+        return "On a decode server the printed total leaves out the pre-allocation rows."
+    return None
+
+
+def _withheld(balance: Balance) -> str | None:
+    slots, total = balance.leaked, balance.event["total"]
+    if len(slots) >= max(4, total // 4) and slots == tuple(range(total - len(slots) + 1, total + 1)):
+        return "The slots are exactly the top of the pool, as those withheld by a slot limit are."
+    return None

@@ -1,0 +1,346 @@
+"""One rank's Mamba slots, followed through the lossy `#924D` trail.
+
+The trail cannot be simulated, only believed where a line would have had to print. A holder is `tracked` while its
+release could not have been hidden; a second claim on a tracked slot is a contest, which the holder's next line decides:
+
+    alloc A [7]   alloc B [7]   free A [7]     A never let go, so the two shared the slot
+    alloc A [7]   alloc B [7]   free A [3]     A was moved in silence, and nothing is wrong
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+
+from kvforensics.replay.names import is_unique, may_be_same
+from kvforensics.replay.timeline import THROTTLE_FROM
+
+TREE = "(tree)"
+ACTIVE, PROVISIONAL, BUFFER, CACHED = "active", "provisional", "buffer", "cached"
+SILENT, RESET = "silent", "reset"
+HANDOVERS = ("relinquish", "donate", "keep")
+RELEASE_KEYS = ("free", "relinquish")  # each prints once for an id
+KINDS = ("station", "cap", "extent", "reset", "flush", "residents", "retract", "void", "rollback", "slot_kept",
+         "release_failed", "malformed")  # fmt: skip
+COLUMNS = ("kind", "name", "rid", "slots", "source", "buffer", "index", "new", "n", "count", "reqs", "forward")
+ROLLBACK_WARNINGS = 3  # later rollbacks print nothing
+
+
+@dataclass(slots=True, eq=False)
+class Tenancy:
+    slot: int
+    owner: str
+    role: str
+    since: int  # rows of the event table
+    began: str  # the station that showed it
+    batches: int  # how many the rank had planned by then
+    seen: int
+    until: int | None = None
+    end: str | None = None  # a station, SILENT or RESET
+    tracked: bool = True
+    giver: "Tenancy | None" = None  # who handed it to the tree
+    rival: "Tenancy | None" = None
+    stale: bool = False  # a release of something that the request had already given up
+    admitted: bool = False
+    superseded: int | None = None  # the row at which its owner was seen with other slots in its place
+
+
+@dataclass(frozen=True)
+class Conflict:
+    kind: str  # shared, contested, freed_from_tree, released_twice
+    first: Tenancy
+    second: Tenancy
+    proof: int | None
+    doubt: str | None = None
+
+
+@dataclass
+class Trail:
+    whole: bool  # the log holds every line since the boot, so the spent keys are known
+    follows_tree: bool = True
+    tenancies: list[Tenancy] = field(default_factory=list)
+    conflicts: list[Conflict] = field(default_factory=list)
+    resets: list[int] = field(default_factory=list)
+    stations: set[str] = field(default_factory=set)
+    capped: int | None = None
+    operations: int = 0
+    batches: int = 0
+    donates_repeat: bool = False
+
+    def __post_init__(self) -> None:
+        self.last: dict[int, Tenancy] = {}  # each slot's latest tenancy, ended or not
+        self.held: dict[str, list[Tenancy]] = defaultdict(list)
+        self.spent: set[tuple[str, str]] = set()
+        self._waiting: list[Tenancy] = []
+        self._step: int | None = None
+        self._forward: int | None = None
+        self._rollbacks = 0
+        self._lazy = False
+
+    def read(self, events: pl.DataFrame) -> "Trail":
+        """`events` holds one rank's KINDS, as `row` and COLUMNS."""
+        handlers: dict[str, Callable[..., None]] = {
+            "alloc": self._alloc,
+            "alloc_cow": self._provisional,
+            "load_back": self._provisional,
+            "alloc_pingpong": self._alloc_pingpong,
+            "alloc_component": self._named_by_tree,
+            "backup": self._named_by_tree,
+            "first_state": self._first_state,
+            "donate": self._donate,
+            "give_back": self._release,
+            "free": self._release,
+            "relinquish": self._release,
+            "free_pingpong": self._free_pingpong,
+        }
+        for row, kind, name, rid, slots, source, buffer, index, new, n, count, reqs, forward in events.select(
+            "row", *COLUMNS
+        ).iter_rows():
+            if forward != self._forward:
+                self._forward, self.batches = forward, self.batches + 1
+            if kind != "station":
+                self._context(row, kind, rid, n, count, reqs)
+            elif handler := handlers.get(name):
+                self.operations += 1
+                self.stations.add(name)
+                self._lazy = self._lazy or bool(buffer and -1 in buffer)
+                handler(row, name, rid, [s for s in slots or () if s > 0], source, buffer, index, new)
+                self.spent.add((rid, name))
+        self._close_contests()
+        return self
+
+    def at(self, row: int) -> list[Tenancy]:
+        """The tenancies that were open after a row."""
+        return [t for t in self.tenancies if t.since <= row and (t.until is None or t.until > row)]
+
+    def would_print(self, tenancy: Tenancy) -> bool:
+        """Whether no line seen so far could hide the end of this tenancy."""
+        if not tenancy.tracked or self.capped is not None:
+            return False
+        if tenancy.role == BUFFER:
+            return not self._lazy
+        unspent = not any((tenancy.owner, key) in self.spent for key in RELEASE_KEYS)
+        return unspent and (self.whole or is_unique(tenancy.owner))
+
+    # Lines around the trail
+
+    def _context(self, row: int, kind: str, rid: str | None, n: int, count: int | None, reqs: list[Any]) -> None:
+        if kind == "extent":
+            self._extent(n, [req["rid"] for req in reqs])
+        elif kind == "cap":
+            self.capped = row if self.capped is None else self.capped
+        elif kind in ("reset", "flush", "residents"):
+            self._reset(row, everything=kind != "residents")
+        elif kind == "rollback":
+            self._rollbacks = max(self._rollbacks + 1, count or 0)
+            self._untrack(lambda t: t.batches >= self.batches - 1)
+        elif kind == "malformed":
+            self._hole()
+        else:  # a retraction, void, kept slot or failed release may move slots in silence
+            self._untrack(lambda t: rid is None or may_be_same(rid, t.owner))
+
+    def _extent(self, n: int, rids: list[str]) -> None:
+        if self._step is not None and self._step + 1 < n <= THROTTLE_FROM:
+            self._hole()
+        self._step, self.batches = n, self.batches + 1
+        for tenancy in self._waiting:
+            tenancy.admitted = tenancy.admitted or n >= THROTTLE_FROM or any(may_be_same(r, tenancy.owner) for r in rids)
+        self._waiting = []
+
+    def _hole(self) -> None:
+        """Lines are missing here."""
+        self.whole = False
+        self._untrack(lambda _: True)
+
+    def _untrack(self, which: Callable[[Tenancy], bool]) -> None:
+        for tenancies in self.held.values():
+            for tenancy in tenancies:
+                tenancy.tracked = tenancy.tracked and not which(tenancy)
+
+    def _reset(self, row: int, everything: bool) -> None:
+        """A flush frees all. A cutover drops the tree, and what requests still hold is no longer certain."""
+        if everything:
+            self._close_contests()
+            self.resets.append(row)
+        self._untrack(lambda _: True)
+        for tenancy in [*self.last.values(), *(t for held in self.held.values() for t in held)]:
+            if tenancy.until is None and (everything or tenancy.owner == TREE):
+                self._end(tenancy, row, RESET if everything else SILENT)
+        if everything:
+            self.last.clear()
+
+    # Stations
+
+    def _alloc(self, row: int, name: str, rid: str, slots: list[int], *_: Any) -> None:
+        self._supersede(row, rid, ())
+        for slot in slots:
+            self._claim(row, name, rid, slot, ACTIVE)
+
+    def _provisional(self, row: int, name: str, rid: str, slots: list[int], *_: Any) -> None:
+        for slot in slots:
+            if name == "alloc_cow" or not self._own(rid, slot):
+                self._waiting.append(self._claim(row, name, rid, slot, PROVISIONAL))
+
+    def _alloc_pingpong(self, row: int, name: str, rid: str, slots: list[int], *_: Any) -> None:
+        for tenancy in list(self.held.get(rid, ())) if is_unique(rid) else ():
+            if tenancy.role == BUFFER:
+                self._end(tenancy, row, SILENT)
+        for slot in slots:
+            self._claim(row, name, rid, slot, BUFFER)
+
+    def _named_by_tree(self, row: int, name: str, _: str, slots: list[int], *__: Any) -> None:
+        for slot in slots if self.follows_tree else ():
+            holder = self.last.get(slot)
+            if holder is None or holder.until is not None or holder.owner != TREE:
+                self._claim(row, name, TREE, slot, CACHED)
+            else:
+                holder.seen = row
+
+    def _first_state(self, row: int, name: str, rid: str, slots: list[int], source: list[int] | None, *_: Any) -> None:
+        self._supersede(row, rid, slots)
+        for slot in slots:
+            tenancy = self._own(rid, slot)
+            if tenancy is None or (tenancy.role == PROVISIONAL and self.last.get(slot) is not tenancy):
+                tenancy = self._claim(row, name, rid, slot, ACTIVE)
+            tenancy.role, tenancy.seen, tenancy.admitted = ACTIVE, row, True
+        for slot in source or ():
+            holder = self.last.get(slot)
+            # The source was the tree's at match time, and may have been evicted for this very batch.
+            if slot > 0 and not (holder and holder.until is None and holder.batches == self.batches and holder.owner != TREE):
+                self._named_by_tree(row, "cow_src", rid, [slot])
+
+    def _donate(self, row: int, name: str, rid: str, slots: list[int], *extra: Any) -> None:
+        self.donates_repeat = self.donates_repeat or (rid, name) in self.spent
+        for slot in slots:
+            self._let_go(row, name, rid, slot, BUFFER)
+        if (new := extra[-1]) and new > 0:
+            self._claim(row, name, rid, new, BUFFER)
+
+    def _release(self, row: int, name: str, rid: str, slots: list[int], *_: Any) -> None:
+        for slot in slots:
+            self._let_go(row, name, rid, slot, PROVISIONAL if name == "give_back" else ACTIVE)
+        if name != "give_back":
+            self._supersede(row, rid, ())
+
+    def _free_pingpong(self, row: int, name: str, rid: str, slots: list[int], *extra: Any) -> None:
+        _, buffer, index, _ = extra
+        for slot in slots:
+            self._let_go(row, name, rid, slot, BUFFER)
+        if buffer and index is not None and 0 <= index < len(buffer) and buffer[index] > 0:
+            self._let_go(row, "keep", rid, buffer[index], BUFFER)
+        for tenancy in list(self.held.get(rid, ())) if is_unique(rid) else ():
+            if tenancy.role == BUFFER and self.would_print(tenancy):
+                tenancy.superseded, tenancy.tracked = row, False
+            elif tenancy.role != PROVISIONAL:  # the `free` before this line was hidden
+                self._end(tenancy, row, SILENT)
+
+    # Ownership
+
+    def _own(self, rid: str, slot: int) -> Tenancy | None:
+        return next((t for t in self.held.get(rid, ()) if t.slot == slot), None)
+
+    def _supersede(self, row: int, rid: str, keep: Any) -> None:
+        """A request has one active slot, so any other that it seemed to hold was released or lost."""
+        for tenancy in list(self.held.get(rid, ())) if is_unique(rid) else ():
+            if tenancy.role == PROVISIONAL and tenancy.slot not in keep:
+                tenancy.superseded = tenancy.superseded or row
+            elif tenancy.role == ACTIVE and tenancy.slot not in keep:
+                self._end(tenancy, row, SILENT)
+
+    def _claim(self, row: int, station: str, owner: str, slot: int, role: str) -> Tenancy:
+        tenancy = Tenancy(slot, owner, role, row, station, self.batches, row)
+        tenancy.tracked = self._rollbacks < ROLLBACK_WARNINGS or station in ("first_state", "donate", "alloc_cow")
+        holder = self.last.get(slot)
+        if holder is not None and holder.until is None:
+            redrawn = holder.owner == owner and is_unique(owner)
+            if holder.role in (ACTIVE, BUFFER) and not redrawn and self.would_print(holder):
+                holder.rival = holder.rival or tenancy
+            else:
+                self._end(holder, row, SILENT)
+        self.last[slot] = tenancy
+        self.tenancies.append(tenancy)
+        if owner != TREE:
+            self.held[owner].append(tenancy)
+        return tenancy
+
+    def _let_go(self, row: int, station: str, rid: str, slot: int, role: str) -> None:
+        tenancy, before = self._own(rid, slot), self.last.get(slot)
+        if tenancy is None:
+            if before and (conflict := self._already_gone(station, rid, before)):
+                again = Tenancy(slot, rid, role, row, station, self.batches, row, row, station, stale=True)
+                self.tenancies.append(again)
+                self.conflicts.append(Conflict(conflict, before, again, row))
+                return
+            tenancy = self._claim(row, station, rid, slot, role)
+        elif tenancy.rival:
+            self._decide(tenancy, tenancy.rival, row, station)
+        tenancy.seen = row
+        self._end(tenancy, row, station)
+        if station in HANDOVERS and self.follows_tree:
+            cached = Tenancy(slot, TREE, CACHED, row, station, self.batches, row, giver=tenancy)
+            self.tenancies.append(cached)
+            if self.last[slot].until is not None or self.last[slot].owner == TREE:
+                self._end(self.last[slot], row, SILENT)
+                self.last[slot] = cached
+
+    def _already_gone(self, station: str, rid: str, before: Tenancy) -> str | None:
+        """A request needs a batch to get a slot back, so `free` right after it gave the slot up is a second release."""
+        unthrottled = self._step is not None and self._step < THROTTLE_FROM
+        if station != "free" or not unthrottled:
+            return None
+        if before.giver and (before.giver.owner, before.began) == (rid, "relinquish") and before.batches == self.batches:
+            return "freed_from_tree" if before.until is None else None
+        given_back = (before.owner, before.end) == (rid, "give_back") and before.batches == self.batches
+        return "released_twice" if given_back else None
+
+    def _decide(self, holder: Tenancy, rival: Tenancy, row: int, station: str) -> None:
+        """The holder is seen with the slot after its rival claimed it."""
+        # The tree backs a state up while inserting it, before the line of the handover prints.
+        in_passing = rival.began == "backup" and station in HANDOVERS and rival.batches == self.batches
+        if not holder.tracked or in_passing or self._lazy and holder.role == BUFFER:  # noqa: RUF021
+            self._dismiss(holder, redrawn_at=None if in_passing else row)
+            return
+        doubt = None
+        if not self.whole and holder.role == ACTIVE and station != "free" and rival.until is not None:
+            doubt = "The log starts in mid-run, so an earlier `free` may be hiding this request's release."
+        self.conflicts.append(Conflict("shared", holder, rival, row, doubt))
+        holder.rival = None
+
+    def _dismiss(self, holder: Tenancy, redrawn_at: int | None) -> None:
+        rival, holder.rival = holder.rival, None
+        assert rival
+        if redrawn_at is None:
+            self.tenancies.remove(rival)
+            self.last[holder.slot] = holder
+        else:
+            earlier = Tenancy(holder.slot, holder.owner, holder.role, holder.since, holder.began, holder.batches, holder.seen)
+            earlier.until, earlier.end = rival.since, SILENT
+            self.tenancies.append(earlier)
+            holder.since = redrawn_at
+            if self.last[holder.slot].until is None:
+                self._end(self.last[holder.slot], redrawn_at, SILENT)
+            self.last[holder.slot] = holder
+
+    def _end(self, tenancy: Tenancy, row: int, how: str) -> None:
+        if tenancy.until is not None:
+            return
+        tenancy.until, tenancy.end = tenancy.rival.since if tenancy.rival else row, SILENT if tenancy.rival else how
+        if tenancy.owner != TREE:
+            self.held[tenancy.owner].remove(tenancy)
+            if not self.held[tenancy.owner]:
+                del self.held[tenancy.owner]
+
+    def _close_contests(self) -> None:
+        """Holders that never spoke again. Silent releases exist, so these are suspects at most."""
+        for holder in [t for held in self.held.values() for t in held if t.rival]:
+            rival = holder.rival
+            assert rival
+            in_passing = rival.began == "backup" and rival.batches == self.batches
+            if self.whole and holder.tracked and not in_passing and not (self._lazy and holder.role == BUFFER):
+                doubt = "The first holder is not seen again, and a few kinds of release print no line."
+                self.conflicts.append(Conflict("contested", holder, rival, None, doubt))
+                holder.rival = None
+            else:
+                self._end(holder, rival.since, SILENT)
