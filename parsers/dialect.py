@@ -114,7 +114,9 @@ def _descends(records: list[re.Match[str]]) -> bool:
     return votes[True] > 3 * votes[False]
 
 
-def _wrap_width(lines: list[str], matches: list[re.Match[str] | None], starts_record: Callable[[str], bool]) -> int | None:
+def _wrap_width(
+    lines: list[str], matches: list[re.Match[str] | None], starts_record: Callable[[str], bool]
+) -> int | None:
     width = max(map(len, lines), default=0)
     if width not in WRAP_WIDTHS:
         return None

@@ -45,9 +45,7 @@ class Extractor:
         lines = lines.drop("stamp", "tags").with_columns(body=body)
         marker = lines["body"].str.extract(self.marker, 0)
         found = {seen: self._format_of(seen) for seen in marker.unique().drop_nulls()}
-        lines = lines.with_columns(
-            marker=marker.replace_strict(found, default=-1, return_dtype=pl.Int32).fill_null(-1)
-        )
+        lines = lines.with_columns(marker=marker.replace_strict(found, default=-1, return_dtype=pl.Int32).fill_null(-1))
         parts = [
             self._fields(part, self.formats[index], cut_line) if index >= 0 else _unparsed(part)
             for (index,), part in lines.partition_by("marker", as_dict=True).items()

@@ -106,7 +106,9 @@ def _date(events: pl.DataFrame) -> pl.DataFrame:
     if not events.select(undated.any()).item():
         return events
     day = pl.when(~undated).then(time.dt.truncate("1d")).forward_fill().backward_fill().fill_null(datetime(1970, 1, 1))
-    events = events.with_columns(undated=undated, time=pl.when(undated).then(day.dt.combine(time.dt.time(), "ms")).otherwise(time))
+    events = events.with_columns(
+        undated=undated, time=pl.when(undated).then(day.dt.combine(time.dt.time(), "ms")).otherwise(time)
+    )
     step = time.forward_fill().diff()
     midnights = (step < -timedelta(hours=12)).cast(pl.Int64) - (step > timedelta(hours=23)).cast(pl.Int64)
     days = pl.when(pl.col("undated") & pl.col("undated").shift()).then(midnights).fill_null(0).cum_sum()

@@ -27,7 +27,11 @@ def explain_exhaustion(boot: Boot, crash: Crash, tally: Tally) -> Crash:
     failure = boot.event(crash.row)
     if failure["pool"] != "kv":
         leaked = any(f.pool == failure["pool"] and f.kind in ("leak", "lock_leak") for f in tally.findings)
-        why = "It had leaked, so a bigger pool only delays this." if leaked else f"A leak would look the same. {NO_FIGURES}"
+        why = (
+            "It had leaked, so a bigger pool only delays this."
+            if leaked
+            else f"A leak would look the same. {NO_FIGURES}"
+        )
         return replace(crash, explanation=f"The {failure['pool']} pool ran out. {why}")
     shortage = _figures(boot, failure)
     why = _why(boot, failure, shortage, tally) if shortage else NO_FIGURES
@@ -75,12 +79,16 @@ def _why(boot: Boot, failure: Event, shortage: Shortage, tally: Tally) -> str:
                 amount=max(need, pages * (page or 1)) - room,
                 rids=tuple(m.rid for m in members(batch)),
                 certainty=PROVEN if sure else SUSPECTED,
-                blind_spot=None if sure else "The batch line lacks each request's prefix; `kvforensics record` has them.",
+                blind_spot=None
+                if sure
+                else "The batch line lacks each request's prefix; `kvforensics record` has them.",
             )
         )
         return summary
     if need > room:
-        unknown = " The batch's own line is missing, so over-admission cannot be checked." * (shortage.phase == "Prefill")
+        unknown = " The batch's own line is missing, so over-admission cannot be checked." * (
+            shortage.phase == "Prefill"
+        )
         return f"The pool is full: {sizes}.{unknown}"
     if too_big:
         return f"Page rounding, not a leak: {sizes}, which is {counted(room // page, 'page')} of {page} for up to {pages:,}."

@@ -73,14 +73,18 @@ def _residue(boot: Boot, event: Event) -> Iterator[Finding]:
 
 def _rebind_refused(boot: Boot, event: Event) -> Iterator[Finding]:
     summary = f"At a cutover, {event['count']} of {event['total']} request rows had not been released."
-    yield from _stated(boot, event, "leak", summary, pool="req", amount=event["count"], slots=tuple(event["slots"] or ()))
+    yield from _stated(
+        boot, event, "leak", summary, pool="req", amount=event["count"], slots=tuple(event["slots"] or ())
+    )
 
 
 def _notice(boot: Boot, event: Event) -> Iterator[Finding]:
     if event["name"] in NOTICES:
         kind, pool = NOTICES[event["name"]]
         summary = "The server's own check reports it, without an owner; `kvforensics record` would name one."
-        doubt = "The message has no figures to recompute, and says `leak` for a surplus too." if kind == "leak" else None
+        doubt = (
+            "The message has no figures to recompute, and says `leak` for a surplus too." if kind == "leak" else None
+        )
         certainty = SUSPECTED if doubt and pool == "kv" else PROVEN
         facts = {"certainty": certainty, "blind_spot": doubt if certainty == SUSPECTED else None}
         yield from _stated(boot, event, kind, summary, pool=pool, amount=event["count"], **facts)
@@ -118,12 +122,16 @@ def _prefix_short(boot: Boot, event: Event) -> Iterator[Finding]:
 def _stop(boot: Boot, event: Event) -> Iterator[Finding]:
     sizes = f": {counted(event['tokens'], 'row')} arrived for a batch of {event['width']}" if event["tokens"] else ""
     summary = f"A stage refused a batch that differs from its upstream's{sizes}."
-    yield from _stated(boot, event, "divergence", summary, detail=STOPS.get(event["name"], "width"), owner_certainty=None)
+    yield from _stated(
+        boot, event, "divergence", summary, detail=STOPS.get(event["name"], "width"), owner_certainty=None
+    )
 
 
 def _error(boot: Boot, event: Event) -> Iterator[Finding]:
     if "is invalid for input of size" in event["text"] and axes(event["rank"] or "").get("PP"):
-        summary = "A later stage got an input of another shape than its batch, as when the stages run different batches."
+        summary = (
+            "A later stage got an input of another shape than its batch, as when the stages run different batches."
+        )
         doubt = "No line shows the two batches; `kvforensics record` would."
         yield from _stated(boot, event, "divergence", summary, detail="width", certainty=SUSPECTED, blind_spot=doubt)
 

@@ -59,7 +59,9 @@ def examine(boot: Boot) -> Case:
     if boot.traced:
         check_traces(boot, failed, tally)
     elif _labels_are_shared(boot):
-        tally.blind_spots.append("Several processes print under one label, so their lines were not compared or followed.")
+        tally.blind_spots.append(
+            "Several processes print under one label, so their lines were not compared or followed."
+        )
     else:
         compare_batches(boot, failed, tally)
         compare_peers(boot, failed, tally)
@@ -139,11 +141,15 @@ def summarize(events: pl.DataFrame, cases: list[Case]) -> Analysis:
         blind_spots=tuple(dict.fromkeys(blind_spots)),
     )
     boots = tuple(_boot_summary(case) for case in sorted(cases, key=lambda case: case.crash is None))
-    return Analysis(verdict=cases[0].verdict, findings=tuple(findings), crash=cases[0].crash, coverage=coverage, boots=boots)
+    return Analysis(
+        verdict=cases[0].verdict, findings=tuple(findings), crash=cases[0].crash, coverage=coverage, boots=boots
+    )
 
 
 def _boot_summary(case: Case) -> BootSummary:
     boot = case.boot
     start, end = boot.events.select(start=pl.col("time").min(), end=pl.col("time").max()).row(0)
     files = tuple(sorted(boot.file_ends))
-    return BootSummary(boot=boot.number, verdict=case.verdict, files=files, ranks=boot.ranks, start=start, end=end, crash=case.crash)
+    return BootSummary(
+        boot=boot.number, verdict=case.verdict, files=files, ranks=boot.ranks, start=start, end=end, crash=case.crash
+    )

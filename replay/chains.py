@@ -17,7 +17,15 @@ def merge(findings: list[Finding]) -> list[Finding]:
     """One fault on eight ranks is one finding with eight ranks. Slot ids are rank-local, so a request is the key."""
     alike: dict[tuple[object, ...], list[list[Finding]]] = defaultdict(list)
     for found in sorted(findings, key=lambda found: found.row):
-        key = (found.kind, found.detail, found.pool, found.rids or found.slots, found.amount, found.certainty, found.hint)
+        key = (
+            found.kind,
+            found.detail,
+            found.pool,
+            found.rids or found.slots,
+            found.amount,
+            found.certainty,
+            found.hint,
+        )
         mergeable = (s for s in alike[key] if found.kind != "divergence" and all(f.ranks != found.ranks for f in s))
         if same := next(mergeable, None):
             same.append(found)

@@ -175,7 +175,9 @@ def _hang(boot: Boot, tally: Tally) -> Crash | None:
             if since is None or seconds(since, boot.watched_until(rank)) < group.lag:
                 continue
             peers = (beats[peer]["time"] for peer in group.ranks if peer in beats)
-            beating = any((times > since).sum() >= MIN_HEARTBEATS and seconds(since, times[-1]) >= group.lag for times in peers)
+            beating = any(
+                (times > since).sum() >= MIN_HEARTBEATS and seconds(since, times[-1]) >= group.lag for times in peers
+            )
             if boot.spans[rank].last_step is not None and (beating or stuck):
                 silent.append(rank)
         if silent and not boot.has("shutdown") and not boot.lossy:

@@ -52,7 +52,6 @@ class Ledger:
         self.holes = 0
         self.faults: list[Fault] = []
         self.mismatch: tuple[int, dict[str, tuple[int, int]]] | None = None  # row; counter -> (ledger's, server's)
-        self.checks = self.operations = 0
         self._confirmed = 0
         self._seq: int | None = None
         self._clear()
@@ -77,7 +76,10 @@ class Ledger:
     def _apply(self, events: pl.DataFrame, rows: list[int]) -> None:
         checked = events["kind"].is_in(["trace_batch", "trace_idle"])
         counters = iter(events.select(COUNTERS).filter(checked).iter_rows())
-        flat, ends = events["slots"].drop_nulls().explode().drop_nulls().to_list(), events["slots"].list.len().fill_null(0).cum_sum()
+        flat, ends = (
+            events["slots"].drop_nulls().explode().drop_nulls().to_list(),
+            events["slots"].list.len().fill_null(0).cum_sum(),
+        )
         columns = (events[name].to_list() for name in ("kind", "pool", "rid", "tip", "seq"))
         start, expected = 0, self._seq
         for i, (row, end, kind, pool, rid, tip, seq) in enumerate(zip(rows, ends.to_list(), *columns, strict=True)):
@@ -96,7 +98,9 @@ class Ledger:
             elif kind == "trace_free" or kind == "trace_evict":
                 self._release(row, pool, rid, ids, kind == "trace_evict")
             elif kind == "trace_insert":
-                self._insert(row, rid, tip, ids, events["state"][i] if self.pools["mamba"].out or not self.whole else None)
+                self._insert(
+                    row, rid, tip, ids, events["state"][i] if self.pools["mamba"].out or not self.whole else None
+                )
             elif kind == "trace_match" or kind == "trace_split":
                 if (node := self.tree.at(tip)) and self.ops is not None:
                     self.ops.append(Op(Do.MATCH, row, key=path(node)))
@@ -104,7 +108,6 @@ class Ledger:
                 self._finish(row, rid)
             else:
                 self._setting(row, kind, events.row(i, named=True))
-        self.operations += len(rows)
         self._seq = expected
 
     def _setting(self, row: int, kind: str, event: dict[str, Any]) -> None:
@@ -229,8 +232,12 @@ class Ledger:
                 self.ops.append(Op(Do.EVICT, row, key=key, count=len(pages.intersection(node.pages))))
         for node in nodes:
             if node.locks > 0 and self.whole:
-                rid, since = next(((r, at) for r, held in self.locks.items() for n, at in held if node in lineage(n)), (None, row))
-                self._fault(Fault("aliasing", name, list(node.pages), [rid], [("evicted", row), ("locked", since)], row))
+                rid, since = next(
+                    ((r, at) for r, held in self.locks.items() for n, at in held if node in lineage(n)), (None, row)
+                )
+                self._fault(
+                    Fault("aliasing", name, list(node.pages), [rid], [("evicted", row), ("locked", since)], row)
+                )
             self.tree.remove(node, pages)
             if node.slot is not None and not node.pages:
                 self._orphans.append((node.slot, row))
@@ -249,11 +256,14 @@ class Ledger:
     def _insert(self, row: int, rid: str | None, tip: int, pages: list[int], slot: int | None) -> None:
         node = self.tree.at(tip) or self._stand_in(row, tip)
         if pages:
+            unseen = not self.whole and not all(page in self.pools["kv"].owner for page in pages)
             holder = self._take("kv", rid, pages)
             node = self.tree.add(node, pages, row)
             if self.ops is not None:
-                self.ops.append(Op(Do.INSERT, row, "kv", holder, pages, path(node)))
+                self.ops.append(Op(Do.INSERT, row, "kv", holder, pages, path(node), invented=unseen))
         if slot is not None:
+            if slot not in self.pools["mamba"].owner and not self.whole:
+                self._emit(Op(Do.DRAW, row, "mamba", None, [slot], invented=True))
             holder = self._take("mamba", rid, [slot])
             node.slot, self.states[slot] = slot, (node, row)
             if self.ops is not None:
@@ -309,11 +319,17 @@ class Ledger:
             for name, pool in self.pools.items():
                 if lost := {id_: at for id_, at in pool.held.get(rid, {}).items() if at < end}:
                     self._take(name, rid, list(lost))
-                    self.lost.append(Fault("leak", name, list(lost), [rid], [("drawn", min(lost.values())), (how, end)], row, began=end))
+                    self.lost.append(
+                        Fault(
+                            "leak", name, list(lost), [rid], [("drawn", min(lost.values())), (how, end)], row, began=end
+                        )
+                    )
                     self._fault(self.lost[-1])
             for node, at in [lock for lock in self.locks.get(rid, ()) if lock[1] < end]:
                 self.locks[rid].remove((node, at))
-                self.lost.append(Fault("lock_leak", "kv", path(node), [rid], [("locked", at), (how, end)], row, began=end))
+                self.lost.append(
+                    Fault("lock_leak", "kv", path(node), [rid], [("locked", at), (how, end)], row, began=end)
+                )
                 self._fault(self.lost[-1])
             if not self.locks.get(rid):
                 self.locks.pop(rid, None)
@@ -336,7 +352,7 @@ class Ledger:
         if idle or self._finished or self._orphans:
             self._settle(row, idle)
         if self.ops is not None:
-            self.ops.append(Op(Do.CHECK, row))
+            self.ops.append(Op(Do.CHECK, row, printed=printed if self.whole else ()))
         if not self.whole:
             return
         own = self.counters()
@@ -346,5 +362,4 @@ class Ledger:
                 self.mismatch = (row, off)
                 del self.faults[self._confirmed :]
                 return
-        self.checks += 1
         self._confirmed = len(self.faults)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Do(IntEnum):
     DRAW = 0  # `ids` from the free list to `rid`; or `count` pages of the allocator's choice
     RELEASE = 1  # `ids` to the free list, whether or not `rid` holds them
-    INSERT = 2  # `rid` hands pages `ids` (or its last `count`) to the tree, as the end of the path `key`
+    INSERT = 2  # `rid` hands pages `ids` (or its first `count`) to the tree, as the end of the path `key`
     ANCHOR = 3  # the node at `key` takes the Mamba slot `ids`, from `rid` if there is one
     MATCH = 4
     LOCK = 5
@@ -17,8 +17,7 @@ class Do(IntEnum):
     COPY = 8  # `rid` copies the tree's state in slot `ids`
     FINISH = 9  # `rid` is gone, and with it any claim to what it still holds
     RESET = 10
-    BATCH = 11  # `members` are (rid, start, rows)
-    CHECK = 12  # the server printed its counters here
+    CHECK = 11  # the server printed its counters here; a trace's are in `printed`
 
 
 class Op(NamedTuple):
@@ -29,5 +28,14 @@ class Op(NamedTuple):
     ids: Sequence[int] = ()
     key: Sequence[int] = ()  # one stand-in token for each page
     count: int = 0
-    members: Sequence[tuple[str, int, int]] = ()
+    printed: Sequence[int | None] = ()
     invented: bool = False  # stands in for something that was not logged
+
+
+def holder_name(rid: str, serial: int) -> str:
+    """Cut ids collide, so each tenancy or batch member is a holder of its own."""
+    return f"{rid} #{serial}"
+
+
+def request_of(holder: str) -> str:
+    return holder.partition(" #")[0]

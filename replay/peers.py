@@ -79,7 +79,9 @@ def _one_sided(group: Group, kind: str, failed: list[Failure], tally: Tally) -> 
         here = first[group.clock] or 0
         went_on = [rank for rank in lacking if (group.reach(rank)[1] or 0) > here + slack(group)]
         ends = [failure.time for failure in failed[:1]]
-        waited = [r for r in lacking if min(seconds(first["time"], t) for t in (boot.watched_until(r), *ends)) >= group.lag]
+        waited = [
+            r for r in lacking if min(seconds(first["time"], t) for t in (boot.watched_until(r), *ends)) >= group.lag
+        ]
         if behind := in_order(went_on + waited):
             have = {event["rank"]: event["row"] for event in twins}
             tally.compared += 1
@@ -210,7 +212,9 @@ def _consensus(group: Group, tally: Tally) -> list[Finding]:
             return found
     lone = [event for events in stages.values() for event in events]
     summary = "SGLang's consensus checker found a divergence; the log lacks the other ranks' lists."
-    return [group.boot.finding("divergence", e["row"], summary, [("printed", e["row"])], detail="ledger") for e in lone[:1]]
+    return [
+        group.boot.finding("divergence", e["row"], summary, [("printed", e["row"])], detail="ledger") for e in lone[:1]
+    ]
 
 
 def _pool_sizes(group: Group, tally: Tally) -> list[Finding]:

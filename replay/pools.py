@@ -55,7 +55,11 @@ def balances(boot: Boot) -> list[Balance]:
             tree = census.get(event["rank"], {})
             protected = tree.get(CENSUS_PROTECTED.get(event["pool"], ""))
             borrowed = "protected" not in terms and protected is not None
-            found.append(Balance(event, terms | ({"protected": protected} if borrowed else {}), tree["row"] if borrowed else None))
+            found.append(
+                Balance(
+                    event, terms | ({"protected": protected} if borrowed else {}), tree["row"] if borrowed else None
+                )
+            )
     return found
 
 
@@ -73,10 +77,16 @@ def check_pools(boot: Boot, tally: Tally) -> None:
                 new = {(finding.ranks, finding.kind, finding.pool, slot) for slot in finding.slots or [None]} - seen
                 if new:
                     seen |= new
-                    slots = tuple(slot for slot in finding.slots if (finding.ranks, finding.kind, finding.pool, slot) in new)
-                    tally.findings.append(finding if slots == finding.slots else replace(finding, slots=slots, amount=len(slots)))
+                    slots = tuple(
+                        slot for slot in finding.slots if (finding.ranks, finding.kind, finding.pool, slot) in new
+                    )
+                    tally.findings.append(
+                        finding if slots == finding.slots else replace(finding, slots=slots, amount=len(slots))
+                    )
     if any(balance.event["pool"] == "mamba-int8" for balance in rows):
-        tally.blind_spots.append("The int8 checkpoint pool has slot ids of its own, so the tree's slots were not followed.")
+        tally.blind_spots.append(
+            "The int8 checkpoint pool has slot ids of its own, so the tree's slots were not followed."
+        )
 
 
 def _faults(boot: Boot, balance: Balance, record: list[Balance]) -> Iterator[Finding]:

@@ -26,7 +26,9 @@ def read_trails(boot: Boot) -> dict[str, Trail]:
     for rank, events in boot.by_rank(t.KINDS, *t.COLUMNS).items():
         capped = events["kind"].eq("cap").arg_true()
         if len(capped):  # only resets matter after the cap
-            events = events.filter((pl.col("row") <= events["row"][capped[0]]) | pl.col("kind").is_in(["reset", "flush"]))
+            events = events.filter(
+                (pl.col("row") <= events["row"][capped[0]]) | pl.col("kind").is_in(["reset", "flush"])
+            )
         trails[rank] = Trail(whole=rank in boot.from_start, follows_tree=not int8).read(events)
     return trails
 
@@ -38,7 +40,9 @@ def check_slots(boot: Boot, trails: dict[str, Trail], tally: Tally) -> None:
     owned = [found for leak in reported for found in _name_owners(boot, leak, trails, suspects)]
     tally.findings[:] = [found for found in tally.findings if found not in reported] + owned
     # An idle check that fails lists every lost slot, so it clears the suspects that it does not name.
-    checked = dict(boot.select(["ledger"], "rank", "row", "site").filter(pl.col("site") == "idle").drop("site").iter_rows())
+    checked = dict(
+        boot.select(["ledger"], "rank", "row", "site").filter(pl.col("site") == "idle").drop("site").iter_rows()
+    )
     tally.findings += [found for found in suspects if checked.get(found.ranks[0], -1) < found.row]
     for rank, trail in trails.items():
         first = {conflict.first.slot: conflict for conflict in reversed(trail.conflicts) if conflict.doubt}
@@ -153,7 +157,9 @@ def _name_owners(boot: Boot, leak: Finding, trails: dict[str, Trail], suspects: 
         tenancy = last.get(slot)
         # A request's last buffer slot goes to the tree with no line from the tree to show that it arrived.
         holder = tenancy.giver if tenancy and tenancy.began == "keep" and tenancy.owner == TREE else tenancy
-        released = holder is tenancy and holder and holder.end not in (None, t.SILENT) and (holder.until or 0) < leak.row
+        released = (
+            holder is tenancy and holder and holder.end not in (None, t.SILENT) and (holder.until or 0) < leak.row
+        )
         if holder is None or holder.owner == TREE or released:
             unowned.append(slot)
             sightings += [boot.cite("last seen", max(tenancy.seen, tenancy.since))] if tenancy else []
@@ -177,7 +183,11 @@ def _owned(boot: Boot, leak: Finding, trail: Trail, holder: Tenancy, suspects: l
     if holder.role == t.PROVISIONAL:
         outcome = "was later admitted with another slot" if holder.superseded else "was not admitted with it"
         story = f"The slot was drawn at prefix match, the request {outcome}, and no give_back followed."
-        story = story if not holder.admitted or holder.superseded else "The slot was drawn at prefix match and never released."
+        story = (
+            story
+            if not holder.admitted or holder.superseded
+            else "The slot was drawn at prefix match and never released."
+        )
     elif holder.end == "keep":
         story = "The request left the slot to the tree when it finished, and the tree does not hold it."
     else:
@@ -200,10 +210,14 @@ def _owned(boot: Boot, leak: Finding, trail: Trail, holder: Tenancy, suspects: l
         amount=1,
     )
     peers = [cited for cited in suspect.evidence if cited.rank != rank] if suspect else []
-    return replace(found, evidence=(*found.evidence, *peers, *leak.evidence), groups=suspect.groups if suspect else None)
+    return replace(
+        found, evidence=(*found.evidence, *peers, *leak.evidence), groups=suspect.groups if suspect else None
+    )
 
 
-def _suspect(boot: Boot, tenancy: Tenancy, summary: str, cited: list[tuple[str, int | None]], **facts: object) -> Finding:
+def _suspect(
+    boot: Boot, tenancy: Tenancy, summary: str, cited: list[tuple[str, int | None]], **facts: object
+) -> Finding:
     return boot.finding(
         "leak",
         tenancy.since,
@@ -230,11 +244,15 @@ def _unreleased(group: Group, trails: dict[str, Trail]) -> Iterator[Finding]:
             anchors = {rank: x.superseded or boot.spans[rank].last}
             if x.until is not None or not is_unique(x.owner):
                 continue
-            overdue = x.superseded or (not x.admitted and trail.batches - x.batches >= MISSED_BATCHES and boot.has("extent"))
+            overdue = x.superseded or (
+                not x.admitted and trail.batches - x.batches >= MISSED_BATCHES and boot.has("extent")
+            )
             if x.role == t.PROVISIONAL and gives_back and x.tracked and overdue:
                 summary = "The slot was drawn at prefix match, and was neither given back nor part of the next batch."
                 yield _suspect(boot, x, summary, [("other slot", x.superseded)], anchors=anchors, hint=not x.superseded)
-            elif x.role == t.BUFFER and x.superseded and (trail.donates_repeat or (x.owner, "donate") not in trail.spent):
+            elif (
+                x.role == t.BUFFER and x.superseded and (trail.donates_repeat or (x.owner, "donate") not in trail.spent)
+            ):
                 summary = "The request released other buffer slots than it drew; the trail may be incomplete."
                 yield _suspect(boot, x, summary, [("released", x.superseded)], anchors=anchors)
     if len(own) > 1:
@@ -252,11 +270,21 @@ def _released_elsewhere(group: Group, trails: dict[str, Trail]) -> Iterator[Find
         first, here = twins[0], twins[0][group.clock] or 0
         for rank in lacking:
             trail, reached = trails.get(rank), group.reach(rank)[1] or 0
-            if trail is None or reached <= here or (trail.capped is not None and (boot.events[group.clock][trail.capped] or 0) <= here + slack(group)):
+            if (
+                trail is None
+                or reached <= here
+                or (trail.capped is not None and (boot.events[group.clock][trail.capped] or 0) <= here + slack(group))
+            ):
                 continue
             anchor = row_at(group, rank, here + 1)
-            held = [x for x in trail.held.get(first["rid"], ()) if x.role != t.BUFFER and x.since < anchor and trail.last.get(x.slot) is x]
-            held = [x for x in held if x.slot in first["slots"]] or [x for x in held if is_unique(x.owner) and not x.superseded]
+            held = [
+                x
+                for x in trail.held.get(first["rid"], ())
+                if x.role != t.BUFFER and x.since < anchor and trail.last.get(x.slot) is x
+            ]
+            held = [x for x in held if x.slot in first["slots"]] or [
+                x for x in held if is_unique(x.owner) and not x.superseded
+            ]
             if held and (is_unique(first["rid"]) or not _spent_before(boot, rank, first, anchor)):
                 have = {event["rank"]: event["row"] for event in twins}
                 yield _suspect(

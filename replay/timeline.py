@@ -101,7 +101,9 @@ class Boot:
 
     def cite(self, role: str, row: int) -> Evidence:
         event = self.event(row)
-        return Evidence(role=role, **{key: event[key] for key in ("rank", "file", "line", "time", "text", "step", "row")})
+        return Evidence(
+            role=role, **{key: event[key] for key in ("rank", "file", "line", "time", "text", "step", "row")}
+        )
 
     def finding(
         self,

@@ -44,10 +44,10 @@ def read_ledger(boot: Boot, rows: pl.Series, until: int | None = None, ops: list
 
 def check_traces(boot: Boot, failed: list[Failure], tally: Tally) -> None:
     whole = set()
+    tally.operations += boot.count(*MOVES)
     rows_of = trace_rows(boot)
     for rank, rows in rows_of.items():
         ledger = read_ledger(boot, rows)
-        tally.operations += ledger.operations
         # An unsupported cache makes moves that the recorder does not see, so nothing absent from it means anything.
         unseen = any(event["rank"] == rank for event in boot.of("trace_gap"))
         tally.findings += [_finding(boot, ledger, fault) for fault in ledger.faults if fault.sure or not unseen]
@@ -141,7 +141,9 @@ def _over_admissions(boot: Boot) -> Iterator[Finding]:
     page = boot.settings["page_size"] or 1
     for refusal in {event["rank"]: event for event in boot.of("trace_refused") if event["pool"] == "kv"}.values():
         lines = boot.select(["trace_batch"], "row", "rank").filter(rank=refusal["rank"])
-        before, after = (lines["row"].filter(side) for side in (lines["row"] < refusal["row"], lines["row"] > refusal["row"]))
+        before, after = (
+            lines["row"].filter(side) for side in (lines["row"] < refusal["row"], lines["row"] > refusal["row"])
+        )
         if not len(before) or len(after):  # the caller coped
             continue
         batch = boot.event(before[-1])
@@ -188,7 +190,9 @@ def _ledger_split(boot: Boot, pool: str, since: dict[str, int], now: dict[str, E
     """The counters agreed one batch earlier, so the calls in between hold the difference."""
     calls: dict[str, list[tuple[tuple[object, ...], Event]]] = {}
     for rank, batch in now.items():
-        between = boot.events.slice(since[rank] + 1, batch["row"] - since[rank]).filter(pl.col("kind").is_in(MOVES), rank=rank)
+        between = boot.events.slice(since[rank] + 1, batch["row"] - since[rank]).filter(
+            pl.col("kind").is_in(MOVES), rank=rank
+        )
         own = (e for e in between.to_dicts() if (e["pool"] or "kv") == pool or (pool == "mamba" and e["state"]))
         calls[rank] = [((e["kind"], e["rid"], len(e["slots"] or ())), e) for e in own]
     shared = Counter(key for key, _ in next(iter(calls.values())))

@@ -14,7 +14,9 @@ def digest(*columns: str | pl.Expr) -> pl.Expr:
     return pl.struct(*columns).hash()
 
 
-def track(steps: pl.DataFrame, key: pl.Expr, content: pl.Expr, plan: pl.Expr = NOTHING, seat: pl.Expr = NOTHING) -> Track:
+def track(
+    steps: pl.DataFrame, key: pl.Expr, content: pl.Expr, plan: pl.Expr = NOTHING, seat: pl.Expr = NOTHING
+) -> Track:
     columns = steps.select(k=key, r="row", t=pl.col("time").dt.epoch("ms"), c=content, p=plan, s=seat)
     return Track(*(column.to_list() for column in columns.get_columns()))
 

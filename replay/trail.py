@@ -146,7 +146,9 @@ class Trail:
             self._hole()
         self._step, self.batches = n, self.batches + 1
         for tenancy in self._waiting:
-            tenancy.admitted = tenancy.admitted or n >= THROTTLE_FROM or any(may_be_same(r, tenancy.owner) for r in rids)
+            tenancy.admitted = (
+                tenancy.admitted or n >= THROTTLE_FROM or any(may_be_same(r, tenancy.owner) for r in rids)
+            )
         self._waiting = []
 
     def _hole(self) -> None:
@@ -208,7 +210,9 @@ class Trail:
         for slot in source or ():
             holder = self.last.get(slot)
             # The source was the tree's at match time, and may have been evicted for this very batch.
-            if slot > 0 and not (holder and holder.until is None and holder.batches == self.batches and holder.owner != TREE):
+            if slot > 0 and not (
+                holder and holder.until is None and holder.batches == self.batches and holder.owner != TREE
+            ):
                 self._named_by_tree(row, "cow_src", rid, [slot])
 
     def _donate(self, row: int, name: str, rid: str, slots: list[int], *extra: Any) -> None:
@@ -290,7 +294,11 @@ class Trail:
         unthrottled = self._step is not None and self._step < THROTTLE_FROM
         if station != "free" or not unthrottled:
             return None
-        if before.giver and (before.giver.owner, before.began) == (rid, "relinquish") and before.batches == self.batches:
+        if (
+            before.giver
+            and (before.giver.owner, before.began) == (rid, "relinquish")
+            and before.batches == self.batches
+        ):
             return "freed_from_tree" if before.until is None else None
         given_back = (before.owner, before.end) == (rid, "give_back") and before.batches == self.batches
         return "released_twice" if given_back else None
@@ -315,7 +323,9 @@ class Trail:
             self.tenancies.remove(rival)
             self.last[holder.slot] = holder
         else:
-            earlier = Tenancy(holder.slot, holder.owner, holder.role, holder.since, holder.began, holder.batches, holder.seen)
+            earlier = Tenancy(
+                holder.slot, holder.owner, holder.role, holder.since, holder.began, holder.batches, holder.seen
+            )
             earlier.until, earlier.end = rival.since, SILENT
             self.tenancies.append(earlier)
             holder.since = redrawn_at

@@ -46,7 +46,9 @@ def _dated(boot: Boot, finding: Finding, row: int, why: str, cited: list[tuple[s
 
 def _negative(boot: Boot, pool: str, tally: Tally) -> None:
     lines = boot.select(IDENTITY, "rank", "row", *FIGURES[pool])
-    negative = lines.filter(pl.any_horizontal(pl.col(FIGURES[pool]) < 0)).unique("rank", keep="first", maintain_order=True)
+    negative = lines.filter(pl.any_horizontal(pl.col(FIGURES[pool]) < 0)).unique(
+        "rank", keep="first", maintain_order=True
+    )
     for rank, row, figure, *_ in negative.drop_nulls("rank").iter_rows():
         # Only one rank of a stage prints usage, and after a flip only one of the group.
         flipped = boot.event(row)["name"] == "tp"
@@ -66,10 +68,14 @@ def _negative(boot: Boot, pool: str, tally: Tally) -> None:
 def _parting(group: Group, tally: Tally) -> None:
     """Stages run the same batches, so their usage stays equal until one loses or gains something."""
     boot = group.boot
-    reported = [f for f in tally.findings if f.ranks and f.ranks[0] in group.ranks and f.pool in FIGURES and _undated(boot, f)]
+    reported = [
+        f for f in tally.findings if f.ranks and f.ranks[0] in group.ranks and f.pool in FIGURES and _undated(boot, f)
+    ]
     for finding in reported:
         assert finding.pool
-        partings = [p for kind in IDENTITY if (p := _parts(group, kind, finding.pool, axes(finding.ranks[0]).get("PP")))]
+        partings = [
+            p for kind in IDENTITY if (p := _parts(group, kind, finding.pool, axes(finding.ranks[0]).get("PP")))
+        ]
         if partings and (first := min(partings))[0] < finding.row:
             cited = [("parts", first[0]), ("peer", first[1])]
             dated = _dated(boot, finding, first[0], "where this stage's usage parts from its peers' for good", cited)

@@ -1,0 +1,58 @@
+"""The entry point: the default command, and errors as one line and an exit code."""
+
+import io
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import typer
+
+from kvforensics.commands import app
+from kvforensics.parsers.errors import InputError
+
+TOP_LEVEL = ("-h", "--help", "--version", "--install-completion", "--show-completion")
+ERROR, INTERRUPTED = 2, 130
+
+
+def run(arguments: list[str]) -> int:
+    command = typer.main.get_command(app)
+    if not arguments:
+        arguments = ["--help"]
+    elif arguments[0] not in (*TOP_LEVEL, *getattr(command, "commands", ())):
+        arguments = ["analyze", *arguments]
+    try:
+        code = command.main(arguments, "kvforensics", standalone_mode=False)
+        sys.stdout.flush()
+        return int(code or 0)
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except SystemExit:
+        raise
+    except BaseException as error:  # a panic in polars is no Exception
+        if os.environ.get("KVFORENSICS_DEBUG"):
+            raise
+        message = "".join(c if c.isprintable() else " " for c in _describe(error)[:600])
+        print(f"kvforensics: {message}", file=sys.stderr)
+        return ERROR
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    if hasattr(error, "format_message"):  # typer's usage errors
+        return f"{error.format_message()} (see --help)"
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    if isinstance(error, OSError):
+        return f"{error.filename or 'input or output'}: {error.strerror}"
+    return f"internal error, please report it (KVFORENSICS_DEBUG=1 shows where): {type(error).__name__}: {error}"
+
+
+def main() -> NoReturn:
+    # A closed pipe ends a command quietly, as it does grep. `record` must outlive one, for its server's sake.
+    if hasattr(signal, "SIGPIPE") and sys.argv[1:2] != ["record"]:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,85 @@
+"""Writes files whole or not at all, and never over an input."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import polars as pl
+
+from kvforensics.parsers.errors import InputError
+from kvforensics.parsers.schema import NOT_EVENTS, write_table
+from kvforensics.parsers.sources import STDIN, find_sources
+from kvforensics.replay.findings import plain
+
+TABLE_SUFFIXES = (".parquet", ".csv", ".jsonl")
+CONTROLS = "[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+
+
+def check_output(path: Path, inputs: Iterable[str], force: bool) -> None:
+    """Called before the work starts, so that no one waits for a refusal."""
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if not path.exists():
+        return
+    sources = (source.path for source in find_sources(inputs) if source.path != STDIN and not source.optional)
+    if any(os.path.exists(source) and path.samefile(source) for source in sources):
+        raise InputError(f"{path} is an input, and inputs are never changed")
+    if not path.is_file():
+        raise InputError(f"cannot write {path}: it is not a regular file")
+    if not force:
+        raise InputError(f"{path} exists; pass --force to overwrite it")
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".kvforensics-") as folder:
+            with (draft := Path(folder, path.name)).open("wb") as file:
+                yield file
+            draft.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def only_events(table: pl.DataFrame) -> pl.DataFrame:
+    return table.filter(~pl.col("kind").is_in(NOT_EVENTS))
+
+
+def records(table: pl.DataFrame) -> Iterator[str]:
+    """Each row as a JSON object, less its empty fields."""
+    for row in table.iter_rows(named=True):
+        yield json.dumps(plain({name: value for name, value in row.items() if value is not None}), default=str)
+
+
+def export(table: pl.DataFrame, path: Path, is_event_table: bool) -> None:
+    with whole_file(path) as file:
+        if path.suffix == ".parquet":
+            (write_table if is_event_table else pl.DataFrame.write_parquet)(table, file)
+            return
+        table = only_events(table) if is_event_table else table
+        if path.suffix == ".jsonl":
+            file.writelines(f"{record}\n".encode() for record in records(table))
+        else:
+            _inert(table).write_csv(file)
+
+
+def _inert(table: pl.DataFrame) -> pl.DataFrame:
+    """Flat cells that a spreadsheet shows as text. A leading apostrophe keeps one from becoming a formula."""
+    nested = [name for name, dtype in table.schema.items() if dtype.is_nested()]
+    as_json = (
+        pl.struct(v=name).struct.json_encode().str.strip_prefix('{"v":').str.strip_suffix("}") for name in nested
+    )
+    table = table.with_columns(
+        *(
+            pl.when(pl.col(name).is_not_null()).then(text).alias(name)
+            for name, text in zip(nested, as_json, strict=True)
+        ),
+        pl.col(pl.Categorical).cast(pl.String),
+    )
+    return table.with_columns(
+        pl.col(pl.String).str.replace_all(CONTROLS, "\ufffd").str.replace(r"^(\s*[=+@-])", "'${1}")
+    )

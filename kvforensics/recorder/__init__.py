@@ -1,0 +1,1 @@
+"""Runs inside SGLang's scheduler processes, so it imports nothing that the server has not loaded already."""

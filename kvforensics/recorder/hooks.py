@@ -1,0 +1,165 @@
+"""Where the recorder attaches to SGLang, and which set-ups it understands."""
+
+import functools
+import importlib
+import logging
+import os
+import re
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kvforensics.recorder import lines
+from kvforensics.recorder.plugin import DEFAULT_MAX_MB, MAX_MB, SUFFIX
+from kvforensics.recorder.recording import Recording
+from kvforensics.recorder.writer import Writer, line, report
+
+# SGLang's method -> the Recording's. A `?` marks one that only some releases have.
+ALLOCATOR = {
+    "alloc": "alloc",
+    "free": "free",
+    "clear": "clear",
+    "free_group_begin": "group_begin",
+    "free_group_end": "group_end",
+}
+PAGED = {
+    "alloc_extend": "alloc",
+    "alloc_decode": "alloc",
+    "free_page_ids?": "free_pages",
+    "_release_page_ids?": "free_pages",
+}
+TREE = {
+    "match_prefix": "match",
+    "insert": "insert",
+    "inc_lock_ref": "lock",
+    "dec_lock_ref": "unlock",
+    "_split_node?": "split",
+}
+POOLS = {
+    "mem_cache.allocator.TokenToKVPoolAllocator": ALLOCATOR,
+    "mem_cache.allocator.PagedTokenToKVPoolAllocator": ALLOCATOR | PAGED,
+    "mem_cache.allocator.mamba.MambaSlotAllocator": {"alloc": "alloc", "free": "free", "alloc_group_end": "quietly"},
+    "mem_cache.memory_pool.ReqToTokenPool": {"alloc": "alloc_rows", "free": "free_row"},
+    "mem_cache.memory_pool.HybridReqToTokenPool": {},
+    "mem_cache.radix_cache.RadixCache": TREE,
+    "mem_cache.mamba_radix_cache.MambaRadixCache": TREE,
+    "mem_cache.unified_radix_cache.UnifiedRadixCache": TREE,
+    "mem_cache.chunk_cache.ChunkCache": {},
+}
+SCHEDULER = {
+    "managers.schedule_batch.ScheduleBatch": {"prepare_for_extend": "extend", "prepare_for_decode": "decode"},
+    "managers.scheduler.Scheduler": {"on_idle": "idle"},
+}
+# Each of these moves pages by calls that have no hook.
+UNSUPPORTED = (
+    "enable_hierarchical_cache",
+    "speculative_algorithm",
+    "enable_streaming_session",
+    "enable_lmcache",
+    "dllm_algorithm",
+)
+RANK_TAG = r"(?:DP|PP|ATTN_CP|MOE_DP|TP|EP)\d+"
+
+_current: Recording | None = None
+
+
+def attach(package: str, folder: str) -> None:
+    """Patch the classes now, before other plugins wrap them, so that only calls that really arrive are recorded."""
+    understood: set[type] = set()
+    missing: list[str] = []
+    for path, methods in (POOLS | SCHEDULER).items():
+        owner = _find(package, path)
+        lacking = [name for name in methods if not name.endswith("?") and not hasattr(owner, name)]
+        missing += [f"{path}.{name}" for name in lacking] if path in SCHEDULER else []
+        for name, handler in methods.items():
+            if hasattr(owner, name := name.rstrip("?")):
+                setattr(owner, name, _hook(getattr(owner, name), handler, pooled=path in POOLS))
+        understood |= {owner} if owner and not lacking else set()
+    if release := _find(package, "mem_cache.common.release_kv_cache"):
+        hooked = _hook(release, "finish", pooled=False)
+        for name, module in list(sys.modules.items()):  # it is imported by name
+            if name.startswith(f"{package}.") and vars(module).get("release_kv_cache") is release:
+                vars(module)["release_kv_cache"] = hooked
+    else:
+        missing.append("mem_cache.common.release_kv_cache")
+    scheduler = _find(package, "managers.scheduler.Scheduler")
+    if not hasattr(scheduler, "run_event_loop"):
+        report(f"nothing is recorded: {package} has no Scheduler.run_event_loop to attach to")
+        return
+    run_event_loop = scheduler.run_event_loop
+
+    @functools.wraps(run_event_loop)
+    def run_recorded(self: Any) -> Any:
+        global _current
+        try:
+            _current = _start(self, package, folder, understood, missing)
+        except Exception as error:
+            report(f"nothing is recorded on this rank: {error}")
+        try:
+            return run_event_loop(self)
+        finally:
+            if _current:  # the parent kills every rank soon after one fails
+                _current.writer.close("exit")
+
+    scheduler.run_event_loop = run_recorded
+
+
+def _find(package: str, path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    try:
+        return getattr(importlib.import_module(f"{package}.srt.{module}"), name, None)
+    except Exception:
+        return None
+
+
+def _hook(inner: Callable[..., Any], handler: str, pooled: bool) -> Callable[..., Any]:
+    method, always = getattr(Recording, handler), handler in ("extend", "decode")
+
+    @functools.wraps(inner)
+    def hook(*arguments: Any, **named: Any) -> Any:
+        recording = _current
+        if recording is None or recording.writer.stopped or not (always or recording.detailed):
+            return inner(*arguments, **named)
+        if pooled and id(arguments[0]) not in recording.pools:  # a scratch tree, or another model's pool
+            return inner(*arguments, **named)
+        return method(recording, functools.partial(inner, *arguments, **named), *arguments, *named.values())
+
+    return hook
+
+
+def _rank() -> str:
+    """The tags of this process's log prefix, or else of its title."""
+    formats = (getattr(handler.formatter, "_fmt", None) or "" for handler in logging.getLogger().handlers)
+    title = sys.modules["setproctitle"].getproctitle() if "setproctitle" in sys.modules else ""
+    return next((" ".join(tags) for text in (*formats, title) if (tags := re.findall(RANK_TAG, text))), "")
+
+
+def _start(scheduler: Any, package: str, folder: str, understood: set[type], missing: list[str]) -> Recording:
+    os.makedirs(folder, exist_ok=True)
+    rank = _rank()
+    name = "-".join([*(rank.split() or ["main"]), socket.gethostname(), str(os.getpid())]) + SUFFIX
+    writer = Writer(os.path.join(folder, name), rank, int(float(os.environ.get(MAX_MB, DEFAULT_MAX_MB)) * 2**20))
+    version = "".join(str(getattr(sys.modules[package], "__version__", "unknown")).split())
+    recording = Recording(scheduler, writer)
+    recording.put(line, "begin", f" version={lines.VERSION} {package}={version} cache={type(recording.tree).__name__}")
+    with recording.guarded():
+        recording.describe_pools()
+        for why in _not_understood(scheduler, recording, understood):
+            recording.gap(f"{why} is not understood, so only batches are recorded")
+            recording.detailed = False
+    for path in missing:
+        recording.gap(f"the hook on {path} did not attach")
+    return recording
+
+
+def _not_understood(scheduler: Any, recording: Recording, understood: set[type]) -> Iterator[str]:
+    for part in (recording.kv, recording.rows, recording.tree, recording.mamba):
+        if part is not None and type(part) not in understood:
+            yield type(part).__name__
+    if getattr(recording.rows, "mamba_pool", None) is not None and recording.mamba is None:
+        yield "this release's Mamba pool"
+    arguments = scheduler.server_args
+    yield from (f"--{name.replace('_', '-')}" for name in UNSUPPORTED if getattr(arguments, name, None))
+    if getattr(arguments, "disaggregation_mode", "null") != "null":
+        yield "--disaggregation-mode"

@@ -1,0 +1,244 @@
+"""One scheduler's recording. Each method wraps one call of SGLang's, runs it exactly once, and queues what it did.
+
+A method gets the call, then its arguments, the named ones last.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kvforensics.recorder import lines
+from kvforensics.recorder.callers import Caller, caller
+from kvforensics.recorder.trees import Tips
+from kvforensics.recorder.writer import Entry, Snapshot, Writer, line, report
+
+Call = Callable[[], Any]
+
+
+def _row(req: Any) -> int | None:
+    row: int | None = getattr(req, "kv", req).req_pool_idx
+    return row
+
+
+def _slots(req: Any) -> list[Any]:
+    held = (getattr(getattr(req, "kv", req), name, None) for name in ("mamba_pool_idx", "mamba_ping_pong_track_buffer"))
+    return [slots for slots in held if slots is not None]
+
+
+class Recording:
+    def __init__(self, scheduler: Any, writer: Writer) -> None:
+        self.writer = writer
+        self.kv, self.rows = scheduler.token_to_kv_pool_allocator, scheduler.req_to_token_pool
+        self.tree, self.mamba = scheduler.tree_cache, getattr(self.rows, "mamba_allocator", None)
+        self.page = getattr(self.kv, "page_size", 1)
+        self.tips = Tips(self.tree, self.page)
+        self.pools = {id(self.kv): "kv", id(self.mamba): "mamba", id(self.rows): "req", id(self.tree): "tree"}
+        self.detailed = True  # False where only batches are recorded
+        self._batches, self._busy, self._inside = 0, True, False
+        self._batch: Any = None
+        self._decoding = False
+        self._held: list[Entry] | None = None
+        self._group: set[int] | None = None
+        self._holders: list[tuple[str, Snapshot]] | None = None  # of slots drawn for a whole batch at once
+
+    def put(self, make: Callable[..., Any], *arguments: Any) -> None:
+        self._busy = True
+        (self.writer.put if self._held is None else self._held.append)((time.time(), make, arguments))
+
+    def gap(self, why: str) -> None:
+        report(why)
+        self.put(line, "gap", f" why={' '.join(why.split())}")
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """The recorder's own work. If it fails the trace says so, and the server goes on."""
+        try:
+            yield
+        except Exception as error:
+            if self.detailed:
+                self.detailed = False
+                self.gap(f"a hook failed with {type(error).__name__} at {caller().site}; only batches follow")
+
+    def describe_pools(self) -> None:
+        for name, pool, page in (("kv", self.kv, self.page), ("mamba", self.mamba, 1), ("req", self.rows, 1)):
+            if pool is not None:
+                self.put(line, "pool", f" pool={name} size={int(pool.available_size())} page_size={page}")
+
+    def counters(self) -> str:
+        tree, rows = self.tree, f" rows_available={self.rows.available_size()}"
+        available = f" available={int(getattr(self.kv, 'full_available_size', self.kv.available_size)())}"
+        if self.mamba is None and not hasattr(self.kv, "full_available_size"):
+            return f"{available} evictable={tree.evictable_size()} protected={tree.protected_size()}{rows}"
+        text = f"{available} evictable={tree.full_evictable_size()} protected={tree.full_protected_size()}{rows}"
+        if self.mamba is not None:
+            cached = tree.mamba_evictable_size() + tree.mamba_protected_size() if tree.supports_mamba() else 0
+            text += f" mamba_available={self.mamba.available_size()} mamba_cached={cached}"
+        return text
+
+    # Allocators
+
+    def quietly(self, call: Call, *_: Any) -> Any:
+        """Run a call whose inner calls repeat what was recorded, or only move the allocator's own reserve."""
+        outer, self._inside = self._inside, True
+        try:
+            return call()
+        finally:
+            self._inside = outer
+
+    def alloc(self, call: Call, allocator: Any, *arguments: Any) -> Any:
+        result = call()
+        with self.guarded():
+            pool, who = self.pools[id(allocator)], caller()
+            if result is None:
+                wanted = arguments[0] if arguments and isinstance(arguments[0], int) else 0
+                pages = -(-wanted // (self.page if pool == "kv" else 1))
+                self.put(line, "refused", f" pool={pool}{who.fields} pages={pages} at={who.site}")
+            elif pool == "mamba" and who.rid is None and self._batch is not None:
+                self._holders = self._holders if self._holders is not None else []
+                self.put(lines.shared_out, Snapshot(result), self._holders, who.site)
+            elif pool == "mamba":
+                self.put(lines.moved, "draw", pool, who, Snapshot(result))
+            else:
+                shares = [(who.rid, len(result))]
+                if self._batch is not None:
+                    shares = list(zip((req.rid for req in self._batch.reqs), self._widths(), strict=True))
+                self.put(lines.drawn, Snapshot(result), shares, self.page, who.site)
+        return result
+
+    def free(self, call: Call, allocator: Any, *arguments: Any) -> Any:
+        return self._free(call, allocator, arguments[:1], self.page if allocator is self.kv else 1)
+
+    def free_pages(self, call: Call, allocator: Any, *arguments: Any) -> Any:
+        return self._free(call, allocator, arguments, 1)
+
+    def _free(self, call: Call, allocator: Any, tensors: tuple[Any, ...], page: int) -> Any:
+        with self.guarded():
+            for ids in () if self._inside else tensors:
+                if ids.numel():
+                    who = caller()
+                    op = "evict" if who.evicting else "free"
+                    self.put(lines.moved, op, self.pools[id(allocator)], who, Snapshot(ids), page, self._group)
+        return self.quietly(call)
+
+    def group_begin(self, call: Call, *_: Any) -> Any:
+        self._group = set()
+        return call()
+
+    def group_end(self, call: Call, *_: Any) -> Any:
+        self._group = None
+        return self.quietly(call)
+
+    def clear(self, call: Call, *_: Any) -> Any:
+        with self.guarded():
+            self.tips.known.clear()
+            self.put(line, "flush", f" at={caller().site}")
+        return call()
+
+    def alloc_rows(self, call: Call, _: Any, reqs: Any, *__: Any) -> Any:
+        new = []
+        with self.guarded():
+            new = [req for req in reqs if _row(req) is None]
+        result = call()
+        with self.guarded():
+            site = caller().site
+            for req in new if result is not None else ():
+                self.put(lines.moved, "draw", "req", Caller(req.rid, site, False), [_row(req)])
+        return result
+
+    def free_row(self, call: Call, _: Any, req: Any, *__: Any) -> Any:
+        with self.guarded():
+            if _row(req) is not None:
+                self.put(lines.moved, "free", "req", caller()._replace(rid=req.rid), [_row(req)])
+        return call()
+
+    # The tree
+
+    def match(self, call: Call, _: Any, params: Any, *__: Any) -> Any:
+        result = call()
+        with self.guarded():
+            who, node = caller(), result.last_device_node
+            who = who._replace(rid=getattr(params.req, "rid", who.rid))
+            length = result.device_prefix_len if hasattr(result, "device_prefix_len") else len(result.device_indices)
+            # The Rust core cannot be hooked, but only a split makes a node that no insert returned.
+            for op, extra in [("split", "")] * bool(length and self.tips.is_new(node)) + [
+                ("match", f" length={length}")
+            ]:
+                self.put(lines.at_node, op, who, self.tips.of(node), self.page, extra)
+        return result
+
+    def split(self, call: Call, *_: Any) -> Any:
+        node = call()
+        with self.guarded():
+            self.put(lines.at_node, "split", caller(), self.tips.of(node), self.page)
+        return node
+
+    def insert(self, call: Call, cache: Any, params: Any, *__: Any) -> Any:
+        result = call()
+        with self.guarded():
+            if not cache.disable:
+                taken = params.mamba_value is not None and not result.mamba_exist
+                state = Snapshot(params.mamba_value) if taken else None
+                self.put(lines.inserted, caller(), *self.tips.after_insert(params, result), state, self.page)
+        return result
+
+    def lock(self, call: Call, cache: Any, *arguments: Any) -> Any:
+        return self._at_node("lock", call, cache, arguments[0])
+
+    def unlock(self, call: Call, cache: Any, *arguments: Any) -> Any:
+        return self._at_node("unlock", call, cache, arguments[0])
+
+    def _at_node(self, op: str, call: Call, cache: Any, node: Any) -> Any:
+        with self.guarded():  # before the call, which may raise on an underflow
+            if node is not None and not cache.disable:
+                self.put(lines.at_node, op, caller(), self.tips.of(node), self.page)
+        return call()
+
+    # The scheduler
+
+    def finish(self, call: Call, *arguments: Any) -> Any:
+        result = call()
+        with self.guarded():
+            who = caller()._replace(rid=arguments[0].rid)
+            self.put(line, "finish", f"{who.fields} at={who.site}")
+        return result
+
+    def extend(self, call: Call, batch: Any, *_: Any) -> Any:
+        return self._prepare(call, batch, decoding=False)
+
+    def decode(self, call: Call, batch: Any, *_: Any) -> Any:
+        return self._prepare(call, batch, decoding=True)
+
+    def _widths(self) -> list[int]:
+        return [1] * len(self._batch.reqs) if self._decoding else list(self._batch.extend_lens or ())
+
+    def _prepare(self, call: Call, batch: Any, decoding: bool) -> Any:
+        """A batch's line goes before its draws, but its lengths are known only after them."""
+        counters = None
+        starts: Snapshot | list[int] | None = None
+        with self.guarded():
+            counters = self.counters()
+            starts = Snapshot(batch.seq_lens_cpu) if decoding else None
+        began, self._batch, self._decoding, self._held = time.time(), batch, decoding, []
+        try:
+            return call()
+        finally:
+            held, self._held = self._held, None
+            with self.guarded():
+                self._batches += 1
+                mode, rids = "decode" if decoding else "extend", [req.rid for req in batch.reqs]
+                starts = starts or list(batch.prefix_lens or ())
+                if counters:
+                    self.writer.put((began, lines.batch, (self._batches, mode, counters, rids, starts, self._widths())))
+                if self._holders is not None:
+                    self._holders += [(req.rid, Snapshot(slots)) for req in batch.reqs for slots in _slots(req)]
+            self._batch, self._busy, self._holders = None, True, None
+            for entry in held:
+                self.writer.put(entry)
+
+    def idle(self, call: Call, scheduler: Any, *_: Any) -> Any:
+        with self.guarded():
+            if self._busy and scheduler.is_fully_idle():
+                self.put(line, "idle", self.counters())
+                self._busy = False
+        return call()

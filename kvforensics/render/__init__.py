@@ -1,0 +1,1 @@
+"""Views of the results: for a terminal, and as Markdown."""

@@ -1,0 +1,60 @@
+"""Lines of terminal output. Whatever goes through here is text, never an escape sequence."""
+
+import os
+import shutil
+import sys
+import textwrap
+
+import typer
+
+from kvforensics.render.words import Citation, clock, place, safe
+from kvforensics.replay.names import spell_ranks
+
+PIPED_WIDTH = 80
+ROLE_WIDTH = 12
+
+
+class Page:
+    def __init__(self, files: tuple[str, ...] = ()) -> None:
+        self.files = files
+        self.colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        known = sys.stdout.isatty() or "COLUMNS" in os.environ
+        self.width = max(shutil.get_terminal_size().columns, 40) if known else PIPED_WIDTH
+        self.lines: list[str] = []
+
+    def _style(self, text: str, colour: str | None, dim: bool = False) -> str:
+        return (
+            typer.style(text, fg=colour, bold=colour is not None, dim=dim) if self.colour and (colour or dim) else text
+        )
+
+    def _wrap(self, text: str, first: str, rest: str, most: int | None = None) -> list[str]:
+        options = {"initial_indent": first, "subsequent_indent": rest, "max_lines": most, "placeholder": " ..."}
+        return textwrap.wrap(safe(text), self.width, break_on_hyphens=False, **options)  # type: ignore[arg-type]
+
+    def gap(self) -> None:
+        self.lines += [""] if self.lines and self.lines[-1] else []
+
+    def heading(self, label: str, text: str, colour: str, indent: int = 0) -> None:
+        first, *rest = self._wrap(f"{label}  {text}", " " * indent, " " * (indent + 2))
+        self.lines += [first.replace(label, self._style(label, colour), 1), *rest]
+
+    def say(self, text: str, indent: int = 0, hang: int = 0, dim: bool = False, most: int | None = None) -> None:
+        self.lines += [
+            self._style(line, None, dim) for line in self._wrap(text, " " * indent, " " * (indent + hang), most)
+        ]
+
+    def verbatim(self, text: str) -> None:
+        """A line to copy, which must not be folded."""
+        self.lines.append(safe(text))
+
+    def cite(self, citation: Citation, most: int = 2) -> None:
+        cited = citation.first
+        ranks = spell_ranks(citation.ranks) if citation.ranks else ""
+        where = "  ".join(
+            filter(None, [f"{cited.role:<{ROLE_WIDTH}}", place(cited, self.files), clock(cited.time), ranks])
+        )
+        self.say(where, 2, 4)
+        self.say(cited.text.strip(), 6, dim=True, most=most)
+
+    def show(self) -> None:
+        sys.stdout.write("\n".join(self.lines).rstrip() + "\n")

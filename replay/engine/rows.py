@@ -1,0 +1,109 @@
+"""The request table: one row for each live request, holding its ids."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from kvforensics.replay.engine.tensors import INDEX, ROW, Ids, upload
+
+EMPTY = 0  # no allocator hands out id 0
+QUEUE = 1 << 16
+SHIFT = 32  # a cell is its row, shifted, and its column
+
+
+@dataclass(slots=True)
+class Row:
+    index: int
+    end: int = 0
+    cells: dict[int, int] = field(default_factory=dict)  # logged id -> cell
+    start: int = 0  # ids of the allocator's choice lie in start..end
+
+
+class RowTable:
+    def __init__(self, device: torch.device, claim: Callable[[int], None]) -> None:
+        self.device, self._claim = device, claim
+        self.table = torch.zeros((0, 0), dtype=ROW, device=device)
+        self.rows: dict[str | None, Row] = {}
+        self._vacant: list[int] = []
+        self._width = 0
+        self._queued: dict[int, int] = {}
+
+    def append(self, rid: str | None, ids: Ids) -> None:
+        row = self.rows.get(rid)
+        if row is None:
+            row = self.rows[rid] = Row(self._vacant.pop() if self._vacant else len(self.rows))
+        start, row.end = row.end, row.end + len(ids)
+        if row.end > self._width:
+            self._width = row.end
+        if isinstance(ids, torch.Tensor):
+            self.flush()
+            self.table[row.index, start : row.end] = ids
+            return
+        base = row.index << SHIFT
+        cells = range(base + start, base + row.end)
+        row.cells.update(zip(ids, cells, strict=False))
+        self._queued.update(zip(cells, ids, strict=False))
+        if len(self._queued) > QUEUE:
+            self.flush()
+
+    def remove(self, rid: str | None, ids: Sequence[int]) -> list[int]:
+        """Take logged ids out of a row. Returns those that it held."""
+        row = self.rows.get(rid)
+        if row is None:
+            return []
+        cells, queued = row.cells, self._queued
+        held = [id_ for id_ in ids if id_ in cells]
+        for id_ in held:
+            queued[cells.pop(id_, row.index << SHIFT)] = EMPTY
+        if not cells:
+            self._vacant.append(self.rows.pop(rid).index)
+        return held
+
+    def holds(self, rid: str | None, id_: int) -> bool:
+        return rid in self.rows and id_ in self.rows[rid].cells
+
+    def pop(self, rid: str | None, count: int | None = None) -> torch.Tensor:
+        """Take the first ids of the allocator's choice out of a row; all of them without `count`."""
+        row = self.rows.get(rid)
+        if row is None:
+            return upload((), self.device)
+        self.flush()
+        stop = row.end if count is None else min(row.start + count, row.end)
+        cells, row.start = self.table[row.index, row.start : stop], stop
+        ids = cells.to(INDEX)
+        cells.zero_()
+        if stop == row.end:
+            self._vacant.append(self.rows.pop(rid).index)
+        return ids
+
+    def drop(self, rid: str | None) -> None:
+        if row := self.rows.get(rid):
+            if row.cells:
+                self.remove(rid, list(row.cells))
+            else:
+                self.pop(rid)
+
+    def flush(self) -> None:
+        shape = (len(self.rows) + len(self._vacant), self._width)
+        if shape[0] > self.table.shape[0] or shape[1] > self.table.shape[1]:
+            rows, width = (
+                have if need <= have else 2 * need for need, have in zip(shape, self.table.shape, strict=True)
+            )
+            self._claim((rows * width - self.table.numel()) * ROW.itemsize)
+            grown = torch.zeros((rows, width), dtype=ROW, device=self.device)
+            grown[: self.table.shape[0], : self.table.shape[1]] = self.table
+            self.table = grown
+        if self._queued:
+            cells = upload(self._queued, self.device)
+            self.table[cells >> SHIFT, cells & ((1 << SHIFT) - 1)] = upload(self._queued.values(), self.device).to(ROW)
+            self._queued = {}
+
+    def held(self) -> torch.Tensor:
+        self.flush()
+        return self.table[self.table != EMPTY].to(INDEX)
+
+    def holders(self, id_: int) -> list[str | None]:
+        self.flush()
+        indices = (self.table == id_).any(1).nonzero()[:, 0].tolist()
+        return [rid for rid, row in self.rows.items() if row.index in indices]
