@@ -96,14 +96,14 @@ def _parse(lines: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
         loose = lines["raw"].str.extract_groups(native(LOOSE_PREFIX))
         parts = parts.zip_with(parts.struct.field("text").is_not_null(), loose)
     parsed = lines.select("row", "line", "raw").hstack(parts.struct.unnest())
-    lead = pl.coalesce("lead", raw.str.extract(wrapper, 0), pl.lit(""))
+    lead = pl.coalesce("lead", raw.str.extract(wrapper, 0)).fill_null("")
     message = pl.coalesce(text, raw.str.replace(wrapper, "").str.replace(native(r"^\[rank\d+\]: ?"), ""))
     parsed = parsed.with_columns(lead=lead, text=message, prefixed=text.is_not_null())
     lead = pl.col("lead")
     fenced = lead.str.contains(r"^\||`$")  # a table cell or inline code closes after the message
     return parsed.with_columns(
-        origin=pl.coalesce(*(lead.str.extract(native(pattern)) for pattern in ORIGINS), pl.lit("")),
+        origin=pl.coalesce(*(lead.str.extract(native(pattern)) for pattern in ORIGINS)).fill_null(""),
         stamp=pl.coalesce("stamp", pl.when("prefixed").then(lead.str.extract(native(STAMP), 0))),
-        tags=pl.when("prefixed").then(pl.coalesce("tags", "only", pl.lit(""))),
+        tags=pl.when("prefixed").then(pl.coalesce("tags", "only").fill_null("")),
         text=pl.when(fenced).then(text.str.replace(r" *[|`] *$", "")).otherwise(text),
     ).select(FRAMED)

@@ -91,7 +91,7 @@ def _why(boot: Boot, failure: Event, shortage: Shortage, tally: Tally) -> str:
         )
         return f"The pool is full: {sizes}.{unknown}"
     if too_big:
-        return f"Page rounding, not a leak: {sizes}, which is {counted(room // page, 'page')} of {page} for up to {pages:,}."
+        return f"Page rounding, not a leak: {sizes}. That is {room // page:,} pages of {page} for up to {pages:,}."
     if free is not None and free < max(need, pages * (page or 1)):
         return f"Eviction freed too little: {sizes}, but only {free:,} were free afterwards."
     lacking = "the page size" if page is None else "the split into free and evictable"

@@ -90,12 +90,12 @@ def _notice(boot: Boot, event: Event) -> Iterator[Finding]:
         yield from _stated(boot, event, kind, summary, pool=pool, amount=event["count"], **facts)
 
 
-def _against_the_head(boot: Boot, event: Event) -> dict[str, object]:
-    """A follower's complaint sets it against the first stage, which made the decision."""
+def _against(boot: Boot, event: Event, stage: int) -> dict[str, object]:
+    """A follower's complaint sets it against the stage that made the decision, and does not say which is wrong."""
     if not event["rank"]:
         return {}
-    head = next((rank for rank in boot.group_of(event["rank"]).ranks if axes(rank).get("PP") == 0), event["rank"])
-    pair = in_order([head, event["rank"]])
+    other = next((r for r in boot.group_of(event["rank"]).ranks if axes(r).get("PP") == stage), event["rank"])
+    pair = in_order([other, event["rank"]])
     return {"ranks": pair, "groups": camps({rank: rank for rank in pair}) if len(pair) > 1 else None}
 
 
@@ -115,16 +115,15 @@ def _prefix_short(boot: Boot, event: Event) -> Iterator[Finding]:
         blind_spot="The request may only have reached this stage late." if local is None else None,
         rids=_rids(event),
         amount=None if local is None else told - local,
-        **_against_the_head(boot, event),  # type: ignore[arg-type]
+        **_against(boot, event, 0),  # type: ignore[arg-type]
     )
 
 
 def _stop(boot: Boot, event: Event) -> Iterator[Finding]:
     sizes = f": {counted(event['tokens'], 'row')} arrived for a batch of {event['width']}" if event["tokens"] else ""
     summary = f"A stage refused a batch that differs from its upstream's{sizes}."
-    yield from _stated(
-        boot, event, "divergence", summary, detail=STOPS.get(event["name"], "width"), owner_certainty=None
-    )
+    facts = _against(boot, event, axes(event["rank"] or "").get("PP", 0) - 1) | {"owner_certainty": None}
+    yield from _stated(boot, event, "divergence", summary, detail=STOPS.get(event["name"], "width"), **facts)
 
 
 def _error(boot: Boot, event: Event) -> Iterator[Finding]:

@@ -33,7 +33,6 @@ class Alignment:
     last_agreed: dict[str, int] = field(default_factory=dict)
     lag: float = 0.0
     shifts: int = 0
-    gave_up: bool = False
 
 
 def align(tracks: Mapping[str, Track], may_shift: Callable[[dict[str, int], int], bool]) -> Alignment:
@@ -43,12 +42,10 @@ def align(tracks: Mapping[str, Track], may_shift: Callable[[dict[str, int], int]
         split = _walk(tracks, result, start)
         if not split:
             return result
-        if may_shift(split, result.compared):
-            if shift := realign(tracks, split):
-                start = _apply(tracks, {rank: split[rank] + shift[rank] for rank in split})
-                result.shifts += 1
-                continue
-            result.gave_up = True
+        if may_shift(split, result.compared) and (shift := realign(tracks, split)):
+            start = _apply(tracks, {rank: split[rank] + shift[rank] for rank in split})
+            result.shifts += 1
+            continue
         result.split = split
         return result
 

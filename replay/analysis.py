@@ -74,7 +74,7 @@ def examine(boot: Boot) -> Case:
     if crash and crash.cause == "pool_exhausted":
         crash = explain_exhaustion(boot, crash, tally)
     merged = merge(tally.findings)
-    findings = order(boot, merged)
+    findings = order(boot, merged, crash)
     tally.blind_spots += _blind_spots(boot, len(merged))
     if crash and not findings and crash.cause not in ("device_oom", "peer_lost") and not boot.traced:
         tally.blind_spots.insert(0, NO_CAUSE)
@@ -94,7 +94,8 @@ def _blind_spots(boot: Boot, findings: int) -> Iterator[str]:
         yield f"Only the first {MAX_FINDINGS} of {findings:,} findings are listed."
     if boot.has("malformed"):
         first = boot.event(boot.select(["malformed"], "row")["row"][0])
-        yield f"{counted(boot.count('malformed'), 'line')} with a known marker did not parse, first at {first['file']}:{first['line']}."
+        lines = counted(boot.count("malformed"), "line")
+        yield f"{lines} with a known marker did not parse, first at {first['file']}:{first['line']}."
     if boot.has("load_back"):
         deferred = (boot.select(["load_back"], "name")["name"].cast(pl.String).str.starts_with("DEFERRED")).sum()
         applied = (boot.select(["station", "prefix_exec"], "name")["name"].is_in(["load_back", "materialised"])).sum()

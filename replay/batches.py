@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from kvforensics.replay import tracks as build
-from kvforensics.replay.align import WINDOW, Alignment, Track, align, best_offset, positions, realign
+from kvforensics.replay.align import RUN, WINDOW, Alignment, Track, align, best_offset, positions, realign
 from kvforensics.replay.crash import Failure
 from kvforensics.replay.findings import SUSPECTED, Finding
 from kvforensics.replay.names import axes, camps, counted, in_order, spell_duration, spell_ranks
@@ -34,6 +34,8 @@ class Comparison:
     def run(self, tally: Tally, may_shift: Callable[[dict[str, int], int], bool] = lambda *_: False) -> Alignment:
         result = align(self.tracks, may_shift)
         self.group.lag = max(self.group.lag, 2 * result.lag)
+        offsets = [track.offset for track in self.tracks.values()] if result.shifts else [0]
+        self.group.drift = max(self.group.drift, max(offsets) - min(offsets))
         tally.compared += result.compared + bool(result.split)
         tally.agreed += result.compared
         return result
@@ -94,35 +96,14 @@ def compare_batches(boot: Boot, failed: list[Failure], tally: Tally) -> None:
 def _fork(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], tally: Tally) -> None:
     boot = group.boot
     launching = {rank: part for rank, part in lines.items() if boot.spans[rank].last_forward is not None}
-    passes = []
-    if len(launching) > 1:
-        built = {rank: build.launches(part) for rank, part in launching.items()}
-        rows = {rank: plan_rows for rank, (_, plan_rows) in built.items()}
-        passes.append(Comparison(group, {rank: track for rank, (track, _) in built.items()}, failed, plan_rows=rows))
-    # Outside the pipeline loop there is no ADMIT: in a TP group, after a flip, or on a stage that never launched.
-    flipped = any(event["name"] == "tp" for event in boot.of("cutover"))
-    if len(launching) < len(lines) or len(launching) < 2 or flipped:
-        unlaunched = pl.col("fate").ne_missing("admit") if len(launching) == len(group.ranks) else pl.lit(True)
-        passes.append(Comparison(group, {r: build.plans(part.filter(unlaunched)) for r, part in lines.items()}, failed))
-    voids = [event for event in boot.of("void") if event["rank"] in group.ranks]
-    discarding = bool(voids) or any(
-        part.select(((pl.col("kind") == "extent") & (pl.col("fate") == "extent")).any()).item()
-        for part in launching.values()
-    )
-    if voids:
+    if voids := [event for event in boot.of("void") if event["rank"] in group.ranks]:
         where = f"{voids[0]['file']}:{voids[0]['line']}"
-        tally.blind_spots.append(f"A planned pass was discarded (first at {where}); ranks were realigned by content.")
-    for comparison in passes:
-        by_n = not comparison.plan_rows
-        unsure = (discarding if by_n else bool(voids)) or (by_n and flipped and not boot.from_start)
-        cut = group.stages > 1 and not boot.from_start.issuperset(group.ranks)
-        result = comparison.run(tally, lambda _, agreed: unsure or (cut and not agreed))  # noqa: B023
-        found = _judge(comparison, result, unsure, [e[group.clock] or 0 for e in voids]) if result.split else None
-        if not result.split and not (by_n and unsure):
-            found = comparison.missing(group.ranks if comparison is passes[0] else tuple(lines))
-        if found:
-            tally.findings.append(found)
-            break
+        tally.blind_spots.append(f"A planned pass was discarded (first at {where}), and left out of the comparison.")
+    found = _launches(group, launching, failed, tally) if len(launching) > 1 else None
+    # ADMIT is missing in a TP group, after a flip, and on a stage that never launched.
+    if not found and (len(launching) < len(group.ranks) or boot.has("cutover")):
+        found = _plans(group, lines, failed, Tally() if len(launching) > 1 else tally)
+    tally.findings += [found] if found else []
     last = max(boot.spans[rank].last_step or 0 for rank in group.ranks)
     if last >= THROTTLE_FROM:
         first = max(THROTTLE_FROM, min(boot.spans[rank].first_step or last for rank in group.ranks))
@@ -131,27 +112,63 @@ def _fork(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], t
         tally.blind_spots.append(f"EXTENT prints 1 batch in 64 after n=400: at least {hidden} {left}.")
 
 
-def _judge(comparison: Comparison, result: Alignment, unsure: bool, voids: list[int]) -> Finding | None:
-    """A step differs. Could a discarded pass explain it?"""
-    group, boot, tracks = comparison.group, comparison.group.boot, comparison.tracks
-    events = {rank: boot.event(row) for rank, row in comparison.rows(result.split).items()}
-    lived_on = bool(comparison.failed) or any(
-        seconds(event["time"], boot.watched_until(rank)) >= group.lag for rank, event in events.items()
-    )
-    here = next(iter(events.values()))[group.clock] or 0
-    if unsure and (not comparison.plan_rows or any(abs(here - void) <= WINDOW for void in voids)):
-        room = all(len(tracks[rank].keys) - i > 2 * WINDOW for rank, i in result.split.items())
-        throttled = not comparison.plan_rows and here > THROTTLE_FROM
-        return comparison.split(result, VOID_BLIND_SPOT) if (room or comparison.failed) and not throttled else None
-    if not result.compared and result.gave_up and not comparison.plan_rows and not comparison.failed:
-        return None  # the offset may date from before the cut
-    # The void line of a stage's last plan may lie just past the end of the log.
-    last_plans = [r for r, e in events.items() if e["kind"] == "extent" and result.split[r] == len(tracks[r].keys) - 1]
-    if group.stages > 1 and not lived_on and len(last_plans) == 1 and boot.has("admit"):
-        launched = {tracks[rank].contents[i] for rank, i in result.split.items() if rank not in last_plans}
-        if len(launched - {None}) <= 1:
-            return None
+def _launches(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], tally: Tally) -> Finding | None:
+    """Pipeline stages by `fwd_ct`, which only a pass that some stages launched and others dropped can offset."""
+    boot, built = group.boot, {rank: build.launches(part) for rank, part in lines.items()}
+    tracks = {rank: track for rank, (track, _) in built.items()}
+    comparison = Comparison(group, tracks, failed, plan_rows={rank: rows for rank, (_, rows) in built.items()})
+    cut = not boot.from_start.issuperset(lines)
+    result = comparison.run(tally, lambda _, agreed: boot.has("void") or (cut and not agreed))
+    if not result.split:
+        return comparison.missing(group.ranks)
+    rows = comparison.rows(result.split)
+    near = {rank: lines[rank].filter(pl.col("row") <= row).tail(2 * WINDOW) for rank, row in rows.items()}
+    dropped = {rank: set(part.filter("discarded")["plan"]) for rank, part in near.items()}
+    planned = {rank: tracks[rank].plans[i] for rank, i in result.split.items()}
+    one_sided = any(plan in dropped[peer] - dropped[rank] for rank, plan in planned.items() for peer in rows)
+    if boot.has("void") and (one_sided or any(part["stray"].any() for part in near.values())):
+        return _unless_cut_short(comparison, result)
+    waiting = [rank for rank, i in result.split.items() if tracks[rank].contents[i] is None]
+    others = {(tracks[rank].contents[i], planned[rank]) for rank, i in result.split.items() if rank not in waiting}
+    if len(waiting) == 1 == len(others) and not _lived_on(comparison, rows):
+        # The line that discards this one plan may lie just past the end of the log.
+        found = comparison.split(result, "The stage had not launched its plan when the log ends, and may yet drop it.")
+        return None if found.detail == "rid" else found
     return comparison.split(result)
+
+
+def _plans(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], tally: Tally) -> Finding | None:
+    """By EXTENT's `n`, which every discarded plan offsets, seen or not."""
+    boot = group.boot
+    comparison = Comparison(group, {rank: build.plans(part) for rank, part in lines.items()}, failed)
+    throttled = any((boot.spans[rank].last_step or 0) >= THROTTLE_FROM for rank in lines)
+    discards = {int(part["discarded"].sum()) for part in lines.values()}
+    # On a pipeline stage, discards before the cut or behind the throttle go uncounted.
+    uncounted = group.stages > 1 and (not boot.from_start.issuperset(lines) or throttled or not boot.has("admit"))
+    result = comparison.run(tally, lambda *_: uncounted)
+    group.drift += (max(discards) - min(discards)) * (group.clock == "step")
+    if not result.split:
+        return None if uncounted and (throttled or max(discards)) else comparison.missing(group.ranks)
+    rows = comparison.rows(result.split)
+    behind_throttle = max(boot.events["step"][row] for row in rows.values()) > THROTTLE_FROM
+    if uncounted and behind_throttle and (max(discards) or boot.has("void", "cutover")):
+        return None
+    if uncounted and not boot.from_start.issuperset(lines) and result.compared < RUN:
+        return _unless_cut_short(comparison, result)
+    piped = any(part["piped"][-1] and part["row"][-1] == rows.get(rank) for rank, part in lines.items())
+    return None if piped and not _lived_on(comparison, rows) else comparison.split(result)
+
+
+def _lived_on(comparison: Comparison, rows: dict[str, int]) -> bool:
+    boot, lag = comparison.group.boot, comparison.group.lag
+    waits = (seconds(boot.events["time"][row], boot.watched_until(rank)) for rank, row in rows.items())
+    return bool(comparison.failed) or max(waits) >= lag
+
+
+def _unless_cut_short(comparison: Comparison, result: Alignment) -> Finding | None:
+    """A difference that an offset could explain. It is a suspect if the ranks had the chance to fall back into line."""
+    room = all(len(comparison.tracks[rank].keys) - i > 2 * WINDOW for rank, i in result.split.items())
+    return comparison.split(result, VOID_BLIND_SPOT) if room or comparison.failed else None
 
 
 def _stock(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], tally: Tally) -> None:

@@ -4,11 +4,12 @@ from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime
 
-from kvforensics.replay.findings import PROVEN, SUSPECTED, Finding
+from kvforensics.replay.findings import PROVEN, SUSPECTED, Crash, Finding
 from kvforensics.replay.names import in_order, may_be_same
 from kvforensics.replay.timeline import Boot
 
 MAX_FINDINGS = 500
+AFTER_A_SPLIT = ("collective", "hang", "watchdog", "exception", "peer_lost")
 LOSSES = ("leak", "lock_leak")
 TOO_MANY = ("double_free", "aliasing", "surplus")
 
@@ -67,7 +68,7 @@ def _explains(boot: Boot, cause: Finding, effect: Finding) -> bool:
     return same_ranks and (effect.kind == "over_admission" or same_request or unowned)
 
 
-def order(boot: Boot, findings: list[Finding]) -> list[Finding]:
+def order(boot: Boot, findings: list[Finding], crash: Crash | None) -> list[Finding]:
     """First in cause first: chains with a proven member, then by logical step."""
     places = {found.row: boot.event(found.row) for found in findings}
     # Stock TP ranks have no steps, and steps of different replicas do not compare.
@@ -77,8 +78,14 @@ def order(boot: Boot, findings: list[Finding]) -> list[Finding]:
         place = places[found.row]
         step = (place["step"] or 0, place["kind"] != "extent", place["forward"] or 0) if stepped else ()
         began = place["kind"] in ("admit", "trace_batch")
-        return (*step, not began, found.time or datetime.min, found.row)
+        echo = boot.traced and place["seq"] is None  # the server's own report of what a trace shows earlier
+        return (echo, *step, not began, found.time or datetime.min, found.row)
 
+    # A hint is shown where it explains a proven finding, or a crash that nothing else does. One that cannot even
+    # name a slot never displaces a firmer finding.
+    firm = any(not found.hint for found in findings)
+    baffling = crash is not None and crash.cause in AFTER_A_SPLIT and not firm
+    findings = [found for found in findings if not found.hint or found.kind == "leak" or baffling]
     chains: list[list[tuple[Finding, int | None]]] = []
     for found in sorted(findings, key=when)[:MAX_FINDINGS]:
         links = ((c, i) for c in chains for i, (cause, _) in enumerate(c[:8]) if _explains(boot, cause, found))
@@ -93,7 +100,7 @@ def order(boot: Boot, findings: list[Finding]) -> list[Finding]:
 
     result: list[Finding] = []
     for chain in sorted(chains, key=lambda chain: not is_proven(chain)):
-        if chain[0][0].hint and not is_proven(chain):
+        if chain[0][0].hint and not is_proven(chain) and not (crash and crash.cause in AFTER_A_SPLIT):
             result += [found for found, _ in chain[1:]]
         else:
             base = len(result)

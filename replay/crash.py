@@ -23,7 +23,8 @@ BY_KIND = {
     "watchdog": "watchdog",
 }
 BY_TEXT = {
-    "device_oom": ("OutOfMemoryError", "CUDA error: out of memory", *(f"{d} out of memory" for d in ("CUDA", "HIP", "NPU", "XPU"))),
+    "device_oom": ("OutOfMemoryError", "error: out of memory", "CUDA out of memory", "HIP out of memory",
+                   "NPU out of memory", "XPU out of memory"),
     "ledger_check": ("leak detected",),
     "peer_lost": ("closed by peer", "reset by peer", "Broken pipe", "remote process exited", "ncclRemoteError"),
     WAITING: ("never arrived", "Timed out waiting", "RING COMMIT TIMEOUT", "collective operation timeout"),
@@ -32,7 +33,7 @@ BY_TEXT = {
 EXPLANATIONS = {
     "ledger_check": "The server's own accounting check stopped it.",
     "pool_exhausted": "A pool of the cache had no room for an allocation.",
-    "device_oom": "The device ran out of memory. That is not the KV pool: lower --mem-fraction-static or the chunk size.",
+    "device_oom": "Device memory ran out, not the KV pool. Lower --mem-fraction-static or the chunk size.",
     "collective": "A collective failed, as it does when ranks run different batches.",
     WAITING: "A collective timed out. The ranks that report it were waiting for another.",
     "watchdog": "A watchdog ended a rank that made no progress. Ranks that report it may only have been waiting.",

@@ -28,7 +28,7 @@ def compare_peers(boot: Boot, failed: list[Failure], tally: Tally) -> None:
 
 def slack(group: Group) -> int:
     """By how many steps the same event may sit apart on healthy ranks."""
-    return (group.stages if group.stages > 1 else 0) + 1 + group.boot.count("void")
+    return (group.stages if group.stages > 1 else 0) + 1 + group.drift
 
 
 def unmatched(group: Group, events: list[Event], cut: int) -> Iterator[tuple[list[Event], list[str]]]:
@@ -36,10 +36,12 @@ def unmatched(group: Group, events: list[Event], cut: int) -> Iterator[tuple[lis
     boot, clock, apart = group.boot, group.clock, slack(group)
     by_rid: dict[str, list[list[Event]]] = defaultdict(list)
     for event in events:
+        if event[clock] is None and event["rank"] not in boot.from_start:
+            continue  # its step lies before the cut
         here = event[clock] or 0
         alike = by_rid[event["rid"]]
         free = (twins for twins in alike[-64:] if all(twin["rank"] != event["rank"] for twin in twins))
-        twins = next((t for t in free if abs((t[0][clock] or 0) - here) <= apart or t[0][clock] is None), None)
+        twins = next((t for t in free if abs((t[0][clock] or 0) - here) <= apart), None)
         if twins is None:
             alike.append(twins := [])
         twins.append(event)
@@ -49,14 +51,16 @@ def unmatched(group: Group, events: list[Event], cut: int) -> Iterator[tuple[lis
             if len(twins) == len(group.ranks) or (len(alike) > 1 and is_unique(rid, cut) and _even(alike, ever)):
                 continue
             here, have = twins[0][clock], {event["rank"] for event in twins}
-            lacking = [
-                rank
-                for rank in group.ranks
-                if rank not in have
-                and (rank in boot.from_start or (None not in (here, group.reach(rank)[0]) and group.reach(rank)[0] < here - apart))
-            ]  # fmt: skip
+            lacking = [rank for rank in group.ranks if rank not in have and _had_begun(group, rank, here)]
             if lacking and not boot.lossy:
                 yield twins, lacking
+
+
+def _had_begun(group: Group, rank: str, position: int | None) -> bool:
+    first = group.reach(rank)[0]
+    return rank in group.boot.from_start or (
+        position is not None and first is not None and first < position - slack(group)
+    )
 
 
 def _even(alike: list[list[Event]], ranks: set[str]) -> bool:
@@ -71,11 +75,12 @@ def _of(group: Group, *kinds: str) -> list[Event]:
 def _one_sided(group: Group, kind: str, failed: list[Failure], tally: Tally) -> list[Finding]:
     boot, events = group.boot, _of(group, kind)
     if kind == "readmit_prefetch":  # only the set of requests must agree
-        events = list({(event["rank"], event["rid"]): event for event in reversed(events)}.values())[::-1]
+        events = list({(e["rank"], e["rid"], e[group.clock]): e for e in reversed(events)}.values())[::-1]
     detail, verb = EVERY_RANK[kind]
     for twins, lacking in sorted(unmatched(group, events, 8), key=lambda pair: pair[0][0][group.clock] or 0):
         first = twins[0]
-        lacking = [r for r in lacking if kind == "retract" or not _prints(events, r, first["rid"])]
+        if kind != "retract" and is_unique(first["rid"], 8):
+            lacking = [rank for rank in lacking if not _prints(events, rank, first["rid"])]
         here = first[group.clock] or 0
         went_on = [rank for rank in lacking if (group.reach(rank)[1] or 0) > here + slack(group)]
         ends = [failure.time for failure in failed[:1]]

@@ -1,4 +1,4 @@
-"""Recomputes the server's pool arithmetic: its message says "leak" for a surplus too, and often names the wrong pool."""
+"""Recomputes the server's pool arithmetic. It says "leak" for a surplus too, and often names the wrong pool."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -89,6 +89,7 @@ def describe_split(
         f"{HEADLINES[detail]}. {told}.{caveat} The minority is not necessarily at fault.",
         [("last agreed", min(last_agreed.values(), default=None)), *(("batch", row) for row in cited.values())],
         anchors=dict(rows),
+        step_row=min(rows.values()),
         detail=detail,
         certainty=SUSPECTED if doubt else PROVEN,
         blind_spot=doubt,

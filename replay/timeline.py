@@ -41,7 +41,7 @@ class Boot:
 
     def __init__(self, number: int, events: pl.DataFrame, lossy: bool = False) -> None:
         self.number, self.lossy = number, lossy
-        events = events.with_row_index("row")
+        events = events.with_columns(row=pl.int_range(pl.len(), dtype=pl.Int64))
         self._rows: dict[str, pl.Series] = {
             key: part["row"] for (key,), part in events.select("kind", "row").partition_by("kind", as_dict=True).items()
         }
@@ -61,16 +61,15 @@ class Boot:
 
     def _positions(self) -> dict[str, pl.Expr]:
         if self.has("trace_batch"):
-            step = ((kind == "trace_batch") & (pl.col("name") == "extend")).fill_null(False).cum_sum()
-            forward = pl.when(kind == "trace_batch").then("n")
-        else:
-            counted = (kind == "prefill").cum_sum()
-            step = pl.when(kind == "extent").then("n") if self.has("extent") else pl.when(counted > 0).then(counted)
-            forward = pl.when(kind == "admit").then("fwd_ct")
-        return {
-            "step": step.forward_fill().over("rank").cast(pl.Int64),
-            "forward": forward.forward_fill().over("rank"),
-        }
+            prefills = ((kind == "trace_batch") & (pl.col("name") == "extend")).fill_null(False).cum_sum()
+            traced = pl.col("seq").is_not_null()  # the server's own log has no place in this count
+            step = pl.when(traced).then(prefills.over("rank"))
+            forward = pl.when(traced).then(pl.when(kind == "trace_batch").then("n").forward_fill().over("rank"))
+            return {"step": step.cast(pl.Int64), "forward": forward}
+        counted = (kind == "prefill").cum_sum()
+        step = pl.when(kind == "extent").then("n") if self.has("extent") else pl.when(counted > 0).then(counted)
+        forward = pl.when(kind == "admit").then("fwd_ct")
+        return {"step": step.forward_fill().over("rank").cast(pl.Int64), "forward": forward.forward_fill().over("rank")}
 
     def has(self, *kinds: str) -> bool:
         return any(name in self._rows for name in kinds)
@@ -191,6 +190,7 @@ class Group:
     boot: Boot
     ranks: tuple[str, ...]
     lag: float = HEALTHY_LAG
+    drift: int = 0  # steps by which discarded passes have offset the ranks' counters
 
     @cached_property
     def stages(self) -> int:

@@ -130,7 +130,7 @@ def _unexplained(boot: Boot, ledger: Ledger, tally: Tally) -> Iterator[Finding]:
                 f"{counted(abs(gained), UNITS[pool])} with no recorded call: {figures}.",
                 [("counters", row)],
                 certainty=SUSPECTED,
-                blind_spot="A release that was never called, or a call that the recorder does not hook, leaves no event.",
+                blind_spot="A release that was never called leaves no event, and nor does a call with no hook.",
                 pool=pool,
                 amount=abs(gained),
             )

@@ -27,30 +27,36 @@ def ordered(steps: pl.DataFrame, *columns: str) -> Track:
 
 
 def batch_lines(boot: Boot) -> dict[str, pl.DataFrame]:
-    """Each rank's EXTENT and ADMIT lines, with each ADMIT joined to the EXTENT that planned it.
+    """Each rank's EXTENT, ADMIT and void lines, with each ADMIT joined to the EXTENT that planned it.
 
-    `fate` of an EXTENT is the kind of the rank's next such line: admit, void, extent, or null at the end.
+    `piped` marks the lines of the pipeline loop, the only one that prints ADMIT. `discarded` marks an EXTENT that
+    was followed by something other than its launch, and `stray` a void that followed no such EXTENT.
     """
-    columns = ("rank", "row", "kind", "time", "n", "fwd_ct", "microbatch", "bs", "width", "tokens", "rids", "reqs")
-    lines = boot.select(["extent", "admit", "void"], *columns)
-    plans = lines.filter(kind == "extent").select(
+    columns = ("rank", "row", "kind", "name", "time", "n", "fwd_ct", "microbatch", "bs", "width", "tokens", "rids")
+    lines = boot.select(["extent", "admit", "void", "cutover"], *columns)
+    plans = boot.select(["extent"], "row", "reqs").select(
         "row",
         plan=pl.col("reqs").list.eval(pl.element().hash()).cast(pl.List(pl.String)).list.join(" ").hash(),
         rows=pl.col("reqs").list.eval(member.field("rows")).list.sum(),
         members=pl.col("reqs").list.len(),
     )
-    lines = lines.drop("reqs").join(plans, on="row", how="left", maintain_order="left")
-    before = {name: pl.col(name).shift().over("rank") for name in ("row", "plan", "rows", "members")}
+    lines = lines.join(plans, on="row", how="left", maintain_order="left")
     # A decode batch counts its input ids, and its `extend` is left over from an earlier batch.
     width = pl.when(pl.col("tokens").is_null()).then("width")
-    launches = (kind == "admit") & (before["rows"] == width) & (before["members"] == pl.col("bs"))
-    lines = lines.with_columns(
-        content=digest("bs", width, pl.col("rids").list.join(",")),
-        plan=pl.when(launches).then(before["plan"]).otherwise("plan"),
-        plan_row=pl.when(launches).then(before["row"]).when(kind == "extent").then("row"),
-        fate=kind.shift(-1).over("rank"),
-    )
-    return {rank: part for (rank,), part in lines.partition_by("rank", as_dict=True).items() if rank}
+    lines = lines.with_columns(content=digest("bs", width, pl.col("rids").list.join(",")))
+    launches = (kind == "admit") & (pl.col("rows").shift() == width) & (pl.col("members").shift() == pl.col("bs"))
+    to_pipeline = pl.when(kind == "cutover").then(pl.col("name") == "pp")
+    piped = to_pipeline.forward_fill().fill_null(~to_pipeline.backward_fill()).fill_null(True) & (kind == "admit").any()
+    fate = kind.shift(-1)
+    derived = {
+        "plan": pl.when(launches).then(pl.col("plan").shift()).otherwise("plan"),
+        "plan_row": pl.when(launches).then(pl.col("row").shift()).when(kind == "extent").then("row"),
+        "piped": piped,
+        "discarded": ((kind == "extent") & ((fate == "void") | (piped & (fate != "admit")))).fill_null(False),
+        "stray": (kind == "void") & (kind.shift() == "admit"),
+    }
+    parts = lines.partition_by("rank", as_dict=True).items()
+    return {rank: part.with_columns(**derived) for (rank,), part in parts if rank}
 
 
 def launches(lines: pl.DataFrame) -> tuple[Track, list[int | None]]:
@@ -58,15 +64,15 @@ def launches(lines: pl.DataFrame) -> tuple[Track, list[int | None]]:
 
     An EXTENT counts where it was launched, so a discarded plan offsets nothing. The last may still be waiting.
     """
-    next_count = pl.col("fwd_ct").forward_fill() + 1
-    waiting = (kind == "extent") & pl.col("fate").is_null() & (kind.shift() != "extent")
-    steps = lines.with_columns(key=pl.coalesce("fwd_ct", next_count)).filter((kind == "admit") | waiting)
-    steps = steps.drop_nulls("key")
+    # `fwd_ct` goes on counting outside the pipeline loop, so a cutover leaves the next one unknown.
+    following = pl.when(kind == "cutover").then(-1).otherwise(pl.col("fwd_ct") + 1).forward_fill()
+    waiting = (kind == "extent") & kind.shift(-1).is_null() & (following > 0)
+    steps = lines.with_columns(key=pl.coalesce("fwd_ct", following)).filter((kind == "admit") | waiting)
     content = pl.when(kind == "admit").then("content")
     return track(steps, pl.col("key"), content, pl.col("plan"), pl.col("microbatch")), steps["plan_row"].to_list()
 
 
 def plans(lines: pl.DataFrame) -> Track:
     """A rank's EXTENT lines by `n`, less the plans that it discarded."""
-    steps = lines.filter((kind == "extent") & pl.col("fate").ne_missing("void"))
-    return track(steps, pl.col("n"), pl.col("plan"))
+    steps = lines.with_columns(key=pl.col("n") - pl.col("discarded").cum_sum())
+    return track(steps.filter(kind == "extent", ~pl.col("discarded")), pl.col("key"), pl.col("plan"))

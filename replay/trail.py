@@ -22,6 +22,7 @@ ACTIVE, PROVISIONAL, BUFFER, CACHED = "active", "provisional", "buffer", "cached
 SILENT, RESET = "silent", "reset"
 HANDOVERS = ("relinquish", "donate", "keep")
 RELEASE_KEYS = ("free", "relinquish")  # each prints once for an id
+BUFFER_KEYS = ("donate", "free_pingpong")
 KINDS = ("station", "cap", "extent", "reset", "flush", "residents", "retract", "void", "rollback", "slot_kept",
          "release_failed", "malformed")  # fmt: skip
 COLUMNS = ("kind", "name", "rid", "slots", "source", "buffer", "index", "new", "n", "count", "reqs", "forward")
@@ -60,6 +61,7 @@ class Conflict:
 class Trail:
     whole: bool  # the log holds every line since the boot, so the spent keys are known
     follows_tree: bool = True
+    late: bool = False  # the build prints every `alloc` and ping-pong line; earlier ones print each once for an id
     tenancies: list[Tenancy] = field(default_factory=list)
     conflicts: list[Conflict] = field(default_factory=list)
     resets: list[int] = field(default_factory=list)
@@ -67,7 +69,6 @@ class Trail:
     capped: int | None = None
     operations: int = 0
     batches: int = 0
-    donates_repeat: bool = False
 
     def __post_init__(self) -> None:
         self.last: dict[int, Tenancy] = {}  # each slot's latest tenancy, ended or not
@@ -119,10 +120,10 @@ class Trail:
         """Whether no line seen so far could hide the end of this tenancy."""
         if not tenancy.tracked or self.capped is not None:
             return False
-        if tenancy.role == BUFFER:
-            return not self._lazy
-        unspent = not any((tenancy.owner, key) in self.spent for key in RELEASE_KEYS)
-        return unspent and (self.whole or is_unique(tenancy.owner))
+        if tenancy.role == BUFFER and self._lazy:
+            return False
+        keys = RELEASE_KEYS if tenancy.role != BUFFER else () if self.late else BUFFER_KEYS
+        return not any((tenancy.owner, key) in self.spent for key in keys) and (self.whole or is_unique(tenancy.owner))
 
     # Lines around the trail
 
@@ -216,7 +217,6 @@ class Trail:
                 self._named_by_tree(row, "cow_src", rid, [slot])
 
     def _donate(self, row: int, name: str, rid: str, slots: list[int], *extra: Any) -> None:
-        self.donates_repeat = self.donates_repeat or (rid, name) in self.spent
         for slot in slots:
             self._let_go(row, name, rid, slot, BUFFER)
         if (new := extra[-1]) and new > 0:
@@ -310,9 +310,11 @@ class Trail:
         if not holder.tracked or in_passing or self._lazy and holder.role == BUFFER:  # noqa: RUF021
             self._dismiss(holder, redrawn_at=None if in_passing else row)
             return
+        # Before the cut, a `free` may have spent its key, and rollbacks their warnings.
+        hideable = (holder.role == ACTIVE and station != "free") or not self.late
         doubt = None
-        if not self.whole and holder.role == ACTIVE and station != "free" and rival.until is not None:
-            doubt = "The log starts in mid-run, so an earlier `free` may be hiding this request's release."
+        if not self.whole and hideable and (rival.until is not None or rival.owner == TREE):
+            doubt = "The log starts in mid-run, so this request may have lost and redrawn the slot without a line."
         self.conflicts.append(Conflict("shared", holder, rival, row, doubt))
         holder.rival = None
 

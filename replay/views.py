@@ -11,7 +11,7 @@ import polars as pl
 from kvforensics.replay.analysis import Case
 from kvforensics.replay.ledger import COUNTERS, Ledger
 from kvforensics.replay.names import may_be_same
-from kvforensics.replay.pagetree import lineage, path
+from kvforensics.replay.pagetree import ROOT, PageNode, lineage, path
 from kvforensics.replay.splits import members
 from kvforensics.replay.traces import trace_rows
 from kvforensics.replay.trail import TREE
@@ -82,6 +82,11 @@ class View:
             tuple((r.rid, r.start, r.end, r.locked) for r in self.requests),
             self.counters,
         )
+
+
+def _node(node: PageNode) -> TreeNode:
+    parent = node.parent.pages[-1] if node.parent and node.parent.pages else ROOT
+    return TreeNode(node.pages[-1], parent, len(list(lineage(node))), tuple(node.pages), node.locks, node.slot)
 
 
 class Viewer:
@@ -163,10 +168,7 @@ class Viewer:
             start, rows = (extents[rid].start, extents[rid].rows) if rid in extents else (None, None)
             end, line = (None, None) if start is None else (start + (rows or 0), self._lines[at[-1]])
             requests.append(Request(rid, start, end, locked, line))
-        tree = (
-            TreeNode(n.pages[-1], n.parent.pages[-1] if n.parent and n.parent.pages else 0, len(list(lineage(n))), tuple(n.pages), n.locks, n.slot)
-            for n in ledger.tree.nodes()
-        )  # fmt: skip
+        tree = map(_node, ledger.tree.nodes())
         counters = tuple(
             (name, value) for name, value in zip(COUNTERS, ledger.counters(), strict=True) if value is not None
         )

@@ -47,7 +47,7 @@ class Page:
         """A line to copy, which must not be folded."""
         self.lines.append(safe(text))
 
-    def cite(self, citation: Citation, most: int = 2) -> None:
+    def cite(self, citation: Citation, most: int = 3) -> None:
         cited = citation.first
         ranks = spell_ranks(citation.ranks) if citation.ranks else ""
         where = "  ".join(

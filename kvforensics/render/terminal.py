@@ -78,7 +78,7 @@ def _crash(page: Page, crash: Crash) -> None:
     page.heading("CRASH", words.crash_subject(crash), "red")
     page.gap()
     failure = Evidence(role="first", rank=None, file=crash.file, line=crash.line, time=crash.time, text=crash.error)
-    page.cite(words.Citation(failure, crash.origin), most=3)
+    page.cite(words.Citation(failure, crash.origin))
     page.gap()
     page.say(crash.explanation, 2)
     if crash.victims:
@@ -106,9 +106,8 @@ def show_replay(result: "Replay") -> None:
     engine = " ".join(filter(None, (replay.engine, replay.engine_version)))
     pools = [f"{layout.kv:,} tokens in pages of {layout.page_size} ({layout.allocator})"] * bool(layout.kv)
     pools += [counted(layout.mamba, "Mamba slot")] * bool(layout.mamba)
-    page.say(
-        f"Replayed {counted(replay.operations, 'operation')} on {engine}, {replay.device}: {', '.join(pools) or 'no pools'}."
-    )
+    sizes = ", ".join(pools) or "no pools"
+    page.say(f"Replayed {counted(replay.operations, 'operation')} on {engine}, {replay.device}: {sizes}.")
     page.gap()
     for line in replay.shown:
         page.say(line, 2, 2)
@@ -136,8 +135,8 @@ def show_replay(result: "Replay") -> None:
     page.say(f"confirmed:  {ANSWERS[replay.confirmed]:<4}{confirmed[replay.confirmed]}", hang=16)
     stand_ins = "" if replay.exact or not layout.kv else " The KV side has stand-in tokens, and proves nothing."
     page.say(
-        f"{replay.forced:,} forced, {replay.invented:,} invented.{stand_ins} Peak memory {replay.peak_bytes >> 20:,} MiB "
-        f"({'device' if replay.device != 'cpu' else 'whole process'}).",
+        f"{replay.forced:,} forced, {replay.invented:,} invented.{stand_ins} Peak memory "
+        f"{replay.peak_bytes >> 20:,} MiB ({'device' if replay.device != 'cpu' else 'whole process'}).",
         dim=True,
     )
     page.show()
@@ -156,7 +155,7 @@ def show_history(history: History) -> None:
         folded.setdefault((event.text, nth), []).append(event)
     for _, repeats in groupby(folded.values(), lambda same: same[0].text):
         same, *again = repeats
-        page.cite(words.Citation(same[0], tuple(event.rank for event in same if event.rank)), most=3)
+        page.cite(words.Citation(same[0], tuple(event.rank for event in same if event.rank)))
         if again:
             page.say(f"and {counted(len(again), 'more time')}", 6)
     page.show()

@@ -67,8 +67,8 @@ def subject(finding: Finding) -> str:
     whose = f"request{'s' * (len(finding.rids) > 1)} {requests}"
     if finding.kind == "divergence":
         sides = " against ".join(map(spell_ranks, finding.groups[:4])) if finding.groups else spell_ranks(finding.ranks)
-        step = f" at step {finding.step}" if finding.step and finding.batch is None else ""
-        at = step or (f" at batch {finding.batch}" if finding.batch is not None else "")
+        planned = finding.batch is None or any(cited.text.startswith("#969 EXTENT") for cited in finding.evidence)
+        at = f" at batch {finding.batch}" if not planned else f" at step {finding.step}" if finding.step else ""
         return f"{DIFFERS.get(finding.detail or '', 'a difference')}{at}, {sides}" + (f", {whose}" if requests else "")
     what = ""
     if finding.slots and finding.kind not in ("lock_leak", "lock_underflow"):
@@ -112,7 +112,9 @@ def aftermath(analysis: Analysis, finding: Finding) -> str | None:
         f", {spell_duration(delay)} later" if delay >= 1 else ""
     )
     victims = f" {spell_ranks(crash.victims)} failed after it." if crash.origin and crash.victims else ""
-    return f"The crash{when}: {crash_subject(crash)} ({place(crash)}).{victims}"
+    reported = crash.cause == "ledger_check" and any(cited.role in LAST_ROLES for cited in finding.evidence)
+    link = f"{',' * (delay >= 1)} is a consequence" if reported else ""
+    return f"The crash{when}{link}: {crash_subject(crash)} ({place(crash)}).{victims}"
 
 
 def checked(analysis: Analysis) -> str:

@@ -1,0 +1,167 @@
+"""A real multi-rank SGLang server on CPU and on loopback, and traffic that makes it evict, chunk, retract and abort.
+
+usage: python server.py SPEC.json     (`serve` starts this in a network of its own)
+"""
+
+import contextlib
+import http.client
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+SITE = Path(__file__).parent / "site"
+PORT = 30000
+FLAGS = (
+    f"--host 127.0.0.1 --port {PORT} --device cpu --attention-backend torch_native --load-format dummy "
+    "--skip-tokenizer-init --context-length 400 --mem-fraction-static 0.5 --max-running-requests 6 "
+    "--chunked-prefill-size 48 --max-total-tokens 384 --schedule-conservativeness 0.1 --random-seed 1"
+)
+DENSE = {
+    "architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "bfloat16", "hidden_act": "silu",
+    "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "head_dim": 32, "vocab_size": 512, "max_position_embeddings": 1024,
+    "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+HYBRID = DENSE | {
+    "architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next", "full_attention_interval": 2,
+    "linear_conv_kernel_dim": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2, "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64, "partial_rotary_factor": 0.5,
+}  # fmt: skip
+HYBRID_FLAGS = "--max-mamba-cache-size 18 --disable-overlap-schedule --mamba-radix-cache-strategy no_buffer"
+PLUGINS = ("hybrid_on_cpu", "planted_faults")
+# torch listens on every interface, and a killed server leaves files in /dev/shm.
+ISOLATED = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && exec "$@"'
+
+
+def serve(folder, flags, hybrid=False, plant="", requests=40, record=True, env=None, rounds=0):
+    """Run one server to its end. `folder`/run gets its log and traces; returns what `main` wrote."""
+    spec = {"folder": str(folder), "flags": flags, "hybrid": hybrid, "plant": plant, "requests": requests}
+    spec |= {"record": record, "env": env or {}, "rounds": rounds}
+    (folder / "spec.json").write_text(json.dumps(spec))
+    unshare = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    command = [*unshare, "sh", "-c", ISOLATED, "-", sys.executable, __file__, str(folder / "spec.json")]
+    subprocess.run(command, check=True, timeout=900)
+    return json.loads((folder / "result.json").read_text())
+
+
+def post(route, body):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", PORT, timeout=30)) as connection:
+        try:
+            connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
+            return connection.getresponse().status
+        except (OSError, http.client.HTTPException):
+            return None
+
+
+def traffic(requests, seed=1, aborts=True):
+    """Prompts share prefixes and repeat. Returns how many were answered."""
+    rng, down = random.Random(seed), threading.Event()
+
+    def tokens(count):
+        return [rng.randrange(100, 500) for _ in range(count)]
+
+    systems, bodies = [tokens(32), tokens(64), []], []
+    for number in range(requests):
+        repeat = bodies and rng.random() < 0.35
+        body = {"rid": f"{rng.getrandbits(64):016x}{number:016x}"}
+        body["input_ids"] = bodies[-1]["input_ids"] if repeat else rng.choice(systems) + tokens(rng.randint(5, 70))
+        length = bodies[-1]["sampling_params"]["max_new_tokens"] if repeat else rng.choice((2, 6, 12, 50))
+        body["sampling_params"] = {"max_new_tokens": length, "temperature": 0, "ignore_eos": True}
+        bodies.append(body)
+
+    def ask(numbered):
+        number, body = numbered
+        if aborts and number % 9 == 8:
+            threading.Timer(0.15, post, ("/abort_request", {"rid": body["rid"]})).start()
+        status = None if down.is_set() else post("/generate", body)
+        if status is None:
+            down.set()
+        return status == 200
+
+    with ThreadPoolExecutor(8) as pool:
+        return sum(pool.map(ask, enumerate(bodies)))
+
+
+def environment(folder, spec):
+    info = folder / "site" / "rig-0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: rig\nVersion: 0\n")
+    wanted = [name for name, on in zip(PLUGINS, (spec["hybrid"], spec["plant"]), strict=True) if on]
+    (info / "entry_points.txt").write_text("[sglang.srt.plugins]\n" + "".join(f"{n} = {n}:install\n" for n in wanted))
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return inherited | {
+        "PYTHONPATH": f"{SITE}:{info.parent}",
+        "HOME": str(folder),
+        "HF_HUB_OFFLINE": "1",
+        "HOST_IP": "127.0.0.1",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "TORCHDYNAMO_DISABLE": "1",
+        "TRITON_INTERPRET": "1",
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "4",  # admit too much, so that decoding must retract
+        "PLANT": spec["plant"],
+        "PLANT_TRUTH": str(folder),
+        **spec["env"],
+    }
+
+
+def main(spec):
+    folder = Path(spec["folder"])
+    (folder / "model").mkdir()
+    (folder / "model" / "config.json").write_text(json.dumps(HYBRID if spec["hybrid"] else DENSE))
+    flags = f"--model-path model {FLAGS} {HYBRID_FLAGS * spec['hybrid']} {spec['flags']}".split()
+    command = [sys.executable, "-m", "sglang.launch_server", *flags]
+    if spec["record"]:
+        command = [sys.executable, "-m", "kvforensics", "record", "-o", "run", "--json", "--", *command]
+    log, result = folder / "output.log", {"answered": 0, "seconds": []}
+    with log.open("wb") as errors, (folder / "verdict.json").open("wb") as verdict:
+        top = subprocess.Popen(command, cwd=folder, env=environment(folder, spec), stdout=verdict, stderr=errors)
+    started = []
+    try:
+        deadline = time.monotonic() + 400
+        while b"ready to roll" not in log.read_bytes():
+            if top.poll() is not None or time.monotonic() > deadline:
+                sys.exit(f"the server did not start:\n{log.read_text(errors='replace')[-4000:]}")
+            time.sleep(0.3)
+        started = psutil.Process(top.pid).children(recursive=True)
+        result["answered"] = traffic(spec["requests"])
+        for _ in range(spec["rounds"]):
+            post("/flush_cache", {})
+            began = time.perf_counter()
+            traffic(spec["requests"], aborts=False)
+            result["seconds"].append(time.perf_counter() - began)
+        time.sleep(1.5)  # the idle check runs
+        if not spec["plant"]:
+            post("/flush_cache", {})
+            result["answered"] += traffic(4, seed=2)
+            time.sleep(0.5)
+        top.send_signal(signal.SIGTERM)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            top.wait(45)
+    finally:
+        with contextlib.suppress(psutil.Error):
+            started += psutil.Process(top.pid).children(recursive=True)
+        for process in started:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        try:
+            top.wait(30)
+        finally:
+            top.kill()
+    (folder / "result.json").write_text(json.dumps(result | {"exit": top.returncode}))
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1]).read_text()))

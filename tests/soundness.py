@@ -1,0 +1,62 @@
+"""Judges kvforensics by the simulator's truth. The tests run a few seeds, and the benchmark runs thousands."""
+
+import random
+import tempfile
+from pathlib import Path
+
+from simulator import simulate
+
+import kvforensics
+
+
+def analyze_text(text):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "boot.log")
+        path.write_text(text)
+        return kvforensics.analyze(path)
+
+
+def cut(text, seed):
+    """The text from one random byte to another. One time in three an end stays."""
+    rng = random.Random(seed)
+    start, end = sorted(rng.randrange(len(text)) for _ in range(2))
+    return text[0 if rng.random() < 1 / 3 else start : None if rng.random() < 1 / 3 else end]
+
+
+def judge_healthy(seed, cutting=False):
+    """The gravest claim made about a healthy run: proven, suspected, crash or None."""
+    text = simulate(seed).text(shuffle=seed if seed % 4 == 0 and not cutting else None)
+    try:
+        analysis = analyze_text(cut(text, seed) if cutting else text)
+    except kvforensics.InputError:
+        assert cutting and cut(text, seed).count("\n") < 2
+        return None
+    claims = {finding.certainty for finding in analysis.findings} | ({"crash"} if analysis.crash else set())
+    return next((claim for claim in ("proven", "suspected", "crash") if claim in claims), None)
+
+
+def misblames(finding, truth):
+    """What a proven finding gets wrong."""
+    if finding.certainty != "proven":
+        return None
+    if finding.kind == "divergence":
+        planted = set(truth.ranks)
+        if finding.groups and any(set(camp) & planted and set(camp) - planted for camp in finding.groups):
+            return "rank"
+        return None if planted & set(finding.ranks) or finding.caused_by is not None else "rank"
+    if not set(finding.ranks) <= set(truth.ranks):
+        return "rank"
+    if finding.pool == "mamba" and not set(finding.slots) <= set().union(*truth.slots.values()):
+        return "slot"
+    blamed = finding.rids if finding.owner_certainty == "proven" else ()
+    return None if all(any(full.startswith(rid) for full in truth.rids) for rid in blamed) else "request"
+
+
+def judge_fault(seed, fault):
+    """proven, suspected, missed, invisible (missed, and the log holds no sign), or what was wrongly blamed."""
+    run = simulate(seed, fault)
+    findings = analyze_text(run.text()).findings
+    if wrong := next(filter(None, (misblames(finding, run.truth) for finding in findings)), None):
+        return f"wrong {wrong}"
+    right = {finding.certainty for finding in findings if finding.kind in run.truth.kinds}
+    return next((c for c in ("proven", "suspected") if c in right), "missed" if run.truth.visible else "invisible")
