@@ -49,20 +49,18 @@ def analyze(logs: Logs, *, boot: int | None = None, formats: StrPath | None = No
 
 def conclude(events: pl.DataFrame, cases: list[Case]) -> Analysis:
     analysis = summarize(events, cases)
-    leading = analysis.findings[:MENTIONED_FINDINGS]
-    rids = {rid for finding in leading for rid in finding.rids[:2]}
-    if not rids:
-        return analysis
-    lines = [Evidence(role="mentioned", **row) for row in mentions(events, rids).iter_rows(named=True)]
-    enriched = (_with_mentions(finding, lines) for finding in leading)
-    return replace(analysis, findings=(*enriched, *analysis.findings[MENTIONED_FINDINGS:]))
+    leading = (_with_mentions(events, finding) for finding in analysis.findings[:MENTIONED_FINDINGS])
+    return replace(analysis, findings=(*leading, *analysis.findings[MENTIONED_FINDINGS:]))
 
 
-def _with_mentions(finding: Finding, lines: list[Evidence]) -> Finding:
+def _with_mentions(events: pl.DataFrame, finding: Finding) -> Finding:
     """Add the unparsed lines nearest to the finding that name its request."""
-    own = [e for e in lines if e.file == finding.file and any(rid[:8] in e.text for rid in finding.rids[:2])]
-    nearest = sorted(own, key=lambda e: abs(e.line - finding.line))[:MENTIONS]
-    return replace(finding, evidence=(*finding.evidence, *sorted(nearest, key=lambda e: e.line)))
+    if not finding.rids:
+        return finding
+    lines = mentions(events, finding.rids[:2], (finding.file, finding.line))
+    nearest = lines.sort((pl.col("line") - finding.line).abs(), "line").head(MENTIONS).sort("line")
+    cited = (Evidence(role="mentioned", **row) for row in nearest.iter_rows(named=True))
+    return replace(finding, evidence=(*finding.evidence, *cited))
 
 
 def diff(logs: Logs, at: str | datetime = "end", *, boot: int | None = None, formats: StrPath | None = None) -> "Diff":

@@ -1,5 +1,6 @@
 """The entry point: the default command, and errors as one line and an exit code."""
 
+import gc
 import io
 import os
 import signal
@@ -8,21 +9,30 @@ from typing import NoReturn
 
 import typer
 
-from kvforensics.commands import app
+from kvforensics.commands import analyze, app
 from kvforensics.parsers.errors import InputError
 
 TOP_LEVEL = ("-h", "--help", "--version", "--install-completion", "--show-completion")
 ERROR, INTERRUPTED = 2, 130
 
 
-def run(arguments: list[str]) -> int:
-    command = typer.main.get_command(app)
+def _dispatch(arguments: list[str]) -> int | None:
+    names = [command.callback.__name__ for command in app.registered_commands if command.callback]
     if not arguments:
         arguments = ["--help"]
-    elif arguments[0] not in (*TOP_LEVEL, *getattr(command, "commands", ())):
+    elif arguments[0] not in (*TOP_LEVEL, *names):
         arguments = ["analyze", *arguments]
+    logs = [argument for argument in arguments[1:] if argument != "--json"]
+    # The usual call needs no parser, and building one takes a fifth of the time for a small log.
+    if arguments[0] == "analyze" and logs and not any(log.startswith("-") for log in logs):
+        return analyze(logs, "--json" in arguments)
+    code: int | None = typer.main.get_command(app).main(arguments, "kvforensics", standalone_mode=False)
+    return code
+
+
+def run(arguments: list[str]) -> int:
     try:
-        code = command.main(arguments, "kvforensics", standalone_mode=False)
+        code = _dispatch(arguments)
         sys.stdout.flush()
         return int(code or 0)
     except (KeyboardInterrupt, typer.Abort):
@@ -55,4 +65,7 @@ def main() -> NoReturn:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    gc.set_threshold(200_000)  # a ledger is millions of objects, and none is garbage
+    code = run(sys.argv[1:])
+    gc.freeze()  # spares the exit a walk over everything
+    sys.exit(code)

@@ -52,6 +52,8 @@ class Dialect:
     wrapper: str | None = None  # matches what was learnt; None if lines start with their prefix
     stamped: bool = False  # the wrapper itself looks like a prefix
     loose: bool = False
+    ray: bool = False
+    prefix_width: int = 0  # of the longest prefix seen
     newest_first: bool = False
     width: int | None = None  # where a terminal wrapped the lines
 
@@ -84,6 +86,8 @@ def sniff(head: bytes, starts_record: Callable[[str], bool]) -> Dialect:
         wrapper="|".join(learnt) if wrapped else None,
         stamped=wrapped and 2 * sum(bool(prefix.match(match["lead"])) for match in records) > len(records),
         loose=loose,
+        prefix_width=max((m.start("text") for m in records if not m["lead"]), default=0),
+        ray=" pid=" in text,
         newest_first=_descends(records),
         width=_wrap_width(lines, matches, starts_record),
     )

@@ -5,7 +5,9 @@ import polars as pl
 from kvforensics.parsers.dialect import COMMON_WRAPPERS, CRI_PARTIAL, LOOSE_PREFIX, ORIGINS, PREFIX, Dialect
 from kvforensics.parsers.patterns import ANSI, LEVEL, STAMP, TAG, native
 
-PLAIN_HEAD = native(rf"^\[\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d{{3}})?(?: {TAG})*$")
+PLAIN_HEAD = native(rf"^\[\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d{{3}})?(?: {TAG})*\] ")
+# A wrapper that began after the file's head, or a custom logger's own fields.
+SECOND_PREFIX = native(rf"(?:\[{STAMP}|{LEVEL} [\w.]+(?::\d+)?: )")
 COMMON = native(rf"^(?:{'|'.join(COMMON_WRAPPERS)})+")
 FRAMED = ("row", "line", "origin", "stamp", "tags", "text", "prefixed")
 raw, text = pl.col("raw"), pl.col("text")
@@ -13,8 +15,9 @@ raw, text = pl.col("raw"), pl.col("text")
 
 def split_lines(chunk: bytes, dialect: Dialect, starts_record: str) -> tuple[pl.DataFrame, int]:
     """The chunk's lines as they were written, oldest first and numbered from 0, and its count of LFs."""
-    # The added line keeps polars from taking text such as `x^` for a compression header.
-    lines = pl.read_lines(b"\n" + chunk, name="raw").slice(1).with_row_index("line")
+    # An added line keeps polars from taking text such as `x^` for a compression header.
+    guard = chunk.startswith(b"x")
+    lines = pl.read_lines(b"\n" + chunk if guard else chunk, name="raw").slice(guard).with_row_index("line")
     count = lines.height
     if dialect.newest_first:
         lines = lines.reverse()
@@ -56,35 +59,48 @@ def frame(lines: pl.DataFrame, dialect: Dialect, wanted: str | None = None) -> p
     rank's first or last in a span of ten seconds.
     """
     lines = lines.with_row_index("row")
-    if dialect.wrapper or dialect.loose:
-        framed = _parse(lines, dialect)
-    else:
-        head = pl.col("head")
-        lines = lines.hstack(lines["raw"].str.splitn("] ", 2).struct.rename_fields(["head", "text"]).struct.unnest())
-        plain = lines["head"].str.contains(PLAIN_HEAD) & lines["text"].is_not_null()
-        # A wrapper that began after the file's head, or a custom logger's own fields.
-        plain &= ~lines["text"].str.contains(native(rf"^(?:\[{STAMP}|{LEVEL} [\w.]+(?::\d+)?: )")).fill_null(False)
-        keep = plain
-        if wanted:
-            edges = lines["head"].is_first_distinct() | lines["head"].is_last_distinct()
-            keep = plain & (edges | lines["text"].str.contains(wanted) | ~plain.shift(-1).fill_null(False))
-        cut = pl.when(head.str.slice(20, 1) == ".").then(24).otherwise(20)
-        framed = lines.filter(keep).select(
-            "row",
-            "line",
-            origin=pl.lit(""),
-            stamp=head.str.slice(1, cut - 1),
-            tags=head.str.slice(cut + 1),
-            text=text,
-            prefixed=pl.lit(True),
-        )
-        if not plain.all():
-            framed = pl.concat([framed, _parse(lines.filter(~plain), dialect)]).sort("row")
+    plain = not (dialect.wrapper or dialect.loose)
+    if plain and wanted:
+        lines = lines.filter(_of_use(lines["raw"], dialect.prefix_width, wanted))
+    framed = _parse_plain(lines, dialect) if plain else _parse(lines, dialect)
     if wanted:
         span = pl.concat_str("origin", "tags", pl.col("stamp").str.slice(0, 18), ignore_nulls=True)
         edge = span.is_first_distinct() | span.is_last_distinct() | ~pl.col("prefixed").shift(-1).fill_null(False)
         framed = framed.filter(text.str.contains(wanted) | (pl.col("prefixed") & edge))
     return framed.drop("row")
+
+
+def _of_use(lines: pl.Series, prefix_width: int, wanted: str) -> pl.Series:
+    """A first, rough sieve. Nine lines in ten are chatter, and cost one anchored match and one hash."""
+    starts = lines.str.head(prefix_width)
+    firsts = starts.is_first_distinct()
+    keep = firsts | starts.is_last_distinct()
+    keep |= lines.str.contains(f"{PLAIN_HEAD}(?:{wanted.removeprefix('^')}|{SECOND_PREFIX})")
+    distinct = starts.filter(firsts)
+    if len(odd := distinct.filter(~distinct.str.contains(PLAIN_HEAD))):
+        unprefixed = starts.is_in(odd.implode())
+        keep |= unprefixed | unprefixed.shift(-1, fill_value=False)  # such a line takes its time from the one before
+    return keep
+
+
+def _parse_plain(lines: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
+    """The stock prefix has its parts at fixed places, which is much quicker than capturing them."""
+    head = pl.col("head")
+    kept = lines.with_columns(head=raw.str.extract(PLAIN_HEAD, 0)).with_columns(text=raw.str.strip_prefix(head))
+    odd = head.is_null() | text.str.contains(f"^{SECOND_PREFIX}")
+    cut = pl.when(head.str.slice(20, 1) == ".").then(24).otherwise(20)
+    framed = kept.filter(~odd).select(
+        "row",
+        "line",
+        origin=pl.lit(""),
+        stamp=head.str.slice(1, cut - 1),
+        tags=head.str.slice(cut + 1),
+        text=text,
+        prefixed=pl.lit(True),
+    )
+    return (
+        framed if framed.height == kept.height else pl.concat([framed, _parse(kept.filter(odd), dialect)]).sort("row")
+    )
 
 
 def _parse(lines: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:

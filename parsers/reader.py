@@ -10,13 +10,13 @@ from kvforensics.parsers.errors import InputError
 from kvforensics.parsers.extract import Extractor
 from kvforensics.parsers.framing import frame
 from kvforensics.parsers.records import attach
-from kvforensics.parsers.scan import Scan
+from kvforensics.parsers.scan import Scan, in_order
 from kvforensics.parsers.schema import conform, note, read_table
 from kvforensics.parsers.sources import CHUNK_BYTES, Source, StrPath, find_sources
 from kvforensics.parsers.table import load_formats
 from kvforensics.parsers.trace import TRACE_VERSION
 
-BATCH_LINES = 50_000  # extraction has a fixed cost for each format, so it runs on several chunks at once
+BATCH_LINES = 25_000  # extraction has a fixed cost for each format, so it runs on several chunks at once
 # Any Python program prints these.
 NOT_SGLANGS = ["other", "error", "traceback", "chained", "abort", "shutdown"]
 kind, rank = pl.col("kind"), pl.col("rank")
@@ -64,11 +64,13 @@ def _read_log(source: Source, extractor: Extractor, chunk_bytes: int) -> tuple[p
     framed = scan.map(
         lambda lines, dialect: frame(lines, dialect, extractor.wanted).with_columns(pl.col(pl.String) + "")
     )
+
+    def extract(batch: tuple[pl.DataFrame, bool]) -> pl.DataFrame:
+        lines, is_last = batch
+        return extractor(lines, scan.lines if is_last and not source.ends_in_newline else None)
+
     try:
-        parts = [
-            extractor(batch, scan.lines if is_last and not source.ends_in_newline else None)
-            for batch, is_last in _batches(framed)
-        ]
+        parts = list(in_order(extract, _batches(framed), workers=1))
     except InputError as error:
         raise InputError(f"{source.name}: {error}") from None
     events = pl.concat(parts, how="diagonal") if parts else None

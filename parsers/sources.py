@@ -43,6 +43,8 @@ class Source:
     on_read: Callable[[int], None] | None = None
     notes: dict[str, str] = field(default_factory=dict)
     ends_in_newline: bool = True
+    offset: int = 0  # where to start; only for a file that is plain text
+    is_verbatim: bool = True  # the chunks so far are the file's own bytes
 
     @property
     def name(self) -> str:
@@ -58,20 +60,29 @@ class Source:
         """Whole lines, about `size` bytes at a time. Every chunk ends in LF."""
         rest, skipping, cut = bytearray(), False, 0
         for block in self._text(size):
+            if not rest and block.endswith(b"\n") and len(block) <= MAX_LINE_BYTES:
+                yield self._valid(block)
+                continue
             first = block.find(b"\n")
             if not skipping:
                 rest += block if first < 0 else block[:first]
                 if len(rest) > MAX_LINE_BYTES:
                     del rest[MAX_LINE_BYTES:]
-                    skipping, cut = True, cut + 1
+                    skipping, cut, self.is_verbatim = True, cut + 1, False
                     self.notes["long_lines"] = f"{cut} line(s) longer than {MAX_LINE_BYTES >> 20} MiB were cut"
             if first >= 0:
                 last = block.rfind(b"\n") + 1
-                yield _valid(b"".join((rest, memoryview(block)[first:last])))
+                yield self._valid(b"".join((rest, memoryview(block)[first:last])))
                 rest, skipping = bytearray(block[last:]), False
         if rest.strip(b"\0"):
             self.ends_in_newline = rest.endswith(b"\r")
-            yield _valid(bytes(rest) + b"\n")
+            yield self._valid(bytes(rest) + b"\n")
+
+    def _valid(self, chunk: bytes) -> bytes:
+        valid = chunk.replace(b"\0", b"") if b"\0" in chunk else chunk
+        valid = valid if valid.isascii() else valid.decode(errors="replace").replace("\ufeff", "").encode()
+        self.is_verbatim &= len(valid) == len(chunk)
+        return valid
 
     def _open(self) -> AbstractContextManager[Any]:
         if self.path == STDIN:
@@ -86,7 +97,9 @@ class Source:
         head = b""
         while len(head) < 64 and (block := next(blocks, None)):
             head += block
-        if encoding := _utf16(head):
+        encoding = _utf16(head)
+        self.is_verbatim &= not encoding and not head.startswith(codecs.BOM_UTF8)
+        if encoding:
             decode = codecs.getincrementaldecoder(encoding)(errors="replace").decode
             yield decode(head).removeprefix("\ufeff").encode()
             yield from (decode(block).encode() for block in blocks)
@@ -96,6 +109,8 @@ class Source:
 
     def _blocks(self, size: int) -> Iterator[bytes]:
         with self._open() as file:
+            if self.offset:
+                file.seek(self.offset)
             magic = file.read(6)
             if magic.startswith((b"PK\x03\x04", b"PAR1")):
                 what = "a zip archive; unpack it first" if magic.startswith(b"PK") else "a table; pass it by its path"
@@ -103,8 +118,9 @@ class Source:
             opener = next((o for start, o in DECOMPRESSORS.items() if magic.startswith(start)), None)
             stream = _Rewound(magic, file, self.on_read)
             if opener is None:
-                yield from iter(lambda: stream.read(size), b"")
+                yield from iter(lambda: stream.read(size + stream.to_line_end(size)), b"")
                 return
+            self.is_verbatim = False
             # `read1` hands over what was decompressed before the damage, which `read` would drop.
             archive, pending = opener(stream), bytearray()
             try:
@@ -127,6 +143,16 @@ class _Rewound(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
+    def to_line_end(self, ahead: int) -> int:
+        """Bytes from that far ahead to the next line's start, if a file can tell. Such blocks need no copying."""
+        if not self.file.seekable():
+            return 0
+        here = self.file.tell()
+        self.file.seek(here - len(self.head) + ahead)
+        rest = len(self.file.readline(4096))
+        self.file.seek(here)
+        return rest
+
     def read(self, size: int = -1) -> bytes:
         data, self.head = self.head[:size], self.head[size:]
         data += self.file.read(size - len(data))
@@ -142,12 +168,6 @@ def _utf16(head: bytes) -> str | None:
     if head.startswith(codecs.BOM_UTF16_BE) or (odd and all(odd) and not any(even)):
         return "utf-16-be"
     return None
-
-
-def _valid(chunk: bytes) -> bytes:
-    if b"\0" in chunk:
-        chunk = chunk.replace(b"\0", b"")
-    return chunk if chunk.isascii() else chunk.decode(errors="replace").replace("\ufeff", "").encode()
 
 
 def find_sources(paths: Iterable[StrPath]) -> list[Source]:

@@ -198,8 +198,9 @@ class Group:
 
     @cached_property
     def clock(self) -> str:
-        """The finest position that every rank prints."""
-        return "forward" if all(self.boot.spans[r].last_forward is not None for r in self.ranks) else "step"
+        """The finest position that every rank prints throughout. After a flip to TP there is no ADMIT."""
+        launching = all(self.boot.spans[rank].last_forward is not None for rank in self.ranks)
+        return "forward" if launching and not (self.boot.has("cutover") and self.boot.has("extent")) else "step"
 
     def reach(self, rank: str) -> tuple[int | None, int | None]:
         span = self.boot.spans[rank]

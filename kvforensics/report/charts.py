@@ -17,6 +17,7 @@ from kvforensics.report.ownership import slot_chart, tree_chart
 from kvforensics.report.usage import usage_charts
 
 MAX_LINES, MAX_LEDGERS = 3000, 6
+FAILURES = ("exception", "watchdog", "consensus")
 STEP_LINES = ("extent", "admit", "prefill", "trace_batch")
 
 
@@ -69,6 +70,7 @@ def _lanes(case: Case, grid: Grid, lines: Lines) -> Iterator[dict[str, Any]]:
     most = max(MAX_LINES // max(len(grid.keys) * len(grid.ranks), 1), 1)
     for rank in grid.ranks:
         camp = next((i for i, ranks in enumerate(finding.groups or ()) if rank in ranks), 0) if finding else 0
+        fate = crash and ("origin" if rank in crash.origin else "victim" if rank in crash.victims else None)
         cells = []
         for key in grid.keys:
             rows = grid.rows[rank].get(key, [])
@@ -80,8 +82,9 @@ def _lanes(case: Case, grid: Grid, lines: Lines) -> Iterator[dict[str, Any]]:
             if finding and rank in finding.ranks and bad is not None and key >= bad:
                 first = "missing" if not stepped and finding.kind == "divergence" else "bad2" if camp % 2 else "bad"
                 state = first if key == bad else "after" if stepped else state
+            if fate and state in ("ok", "quiet") and any(kinds[row] in FAILURES for row in rows[-64:]):
+                state = "bad" if fate == "origin" and not finding else state if finding else "after"
             cells.append({"state": state, "lines": lines.add(shown), "more": len(rows) - len(shown)})
-        fate = crash and ("origin" if rank in crash.origin else "victim" if rank in crash.victims else None)
         yield {"rank": words.safe(rank), "cells": cells, "fate": fate, "silent": bool(crash and crash.cause == "hang")}
 
 

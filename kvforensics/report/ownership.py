@@ -55,6 +55,7 @@ def slot_chart(case: Case, grid: Grid, lines: Lines) -> dict[str, Any] | None:
     if not case.boot.traced:
         note += " The trail hides evictions and repeated lines, so a bar may end earlier than drawn."
     listed = [{"slot": slot, "marked": slot in marked, "bars": own[-200:]} for slot, own in rows.items()]
+    listed.sort(key=lambda row: not row["marked"])
     return (
         {"title": words.safe(f"{noun} on {rank}"), "note": note.strip(), "rows": listed} if any(rows.values()) else None
     )

@@ -78,8 +78,11 @@ function verdict() {
       html("p", { class: first ? "dim" : "lead" }, data.crash.explanation),
       linesTable(data.crash.lines),
     ],
-    html("h2", {}, data.blind_spots.length ? "What could not be checked" : "Coverage"),
-    html("ul", { class: "dim" }, [...data.blind_spots, data.checked].map((spot) => html("li", {}, spot))),
+    note(data.checked),
+    data.blind_spots.length && [
+      html("h2", {}, "What could not be checked"),
+      html("ul", { class: "dim" }, data.blind_spots.map((spot) => html("li", {}, spot))),
+    ],
   ];
 }
 
@@ -120,10 +123,10 @@ function lanes() {
     html("h2", {}, `Ranks by ${data.unit}`),
     chart("lanes", bottom + 20, cells, marks, axis(top, bottom)),
     note(key("var(--ok)", data.unit === "time" ? "printed events" : "ran"),
-      states.has("bad") && key("var(--bad)", states.has("bad2") ? "one side" : "first bad"),
+      states.has("bad") && key("var(--bad)", states.has("bad2") ? "one side" : data.bad === null ? "failed first" : "first bad"),
       states.has("bad2") && key("var(--bad2)", "the other side"),
       states.has("missing") && key("none;outline:1px dashed var(--bad)", "never printed it"),
-      states.has("after") && key("var(--after)", "after it"),
+      states.has("after") && key("var(--after)", data.bad === null ? "failed after it" : "after it"),
       states.has("quiet") && key("var(--panel);outline:1px solid var(--rule)", "no batch line"),
       `. Click a cell for its lines and the ledgers. ${data.left_out}`),
   ];
@@ -134,9 +137,9 @@ function slots() {
   let y = 4;
   const rows = data.slots.rows.map((slot) => {
     const bad = slot.bars.filter((bar) => bar.bad);
-    const [top, height] = [y, slot.marked ? Math.max(bad.length, 1) * 15 + 2 : 11];
+    const [top, height] = [y, slot.marked ? Math.max(bad.length, 1) * 15 + 5 : 11];
     y += height;
-    const bars = slot.bars.map((bar) => {
+    const bars = [...slot.bars.filter((bar) => !bar.bad), ...bad].map((bar) => {
       const [barTop, barHeight] = bar.bad ? [top + 15 * bad.indexOf(bar), 14] : [top + (height - 11) / 2, 8];
       const width = Math.max((bar.end - bar.start) * STEP, 2);
       const name = bar.tree ? "the tree" : bar.owner;
@@ -147,9 +150,9 @@ function slots() {
           x: x(bar.start), y: barTop, width, height: barHeight, rx: 2,
           click: () => showDetail(`Slot ${slot.slot}, held by ${name}`, bar.lines.map((line) => data.lines[line]), column),
         }, svg("title", {}, `${slot.slot}: ${name}`)),
-        bar.bad && (width > 90
-          ? label(x(bar.start) + 4, barTop + 11, name.slice(0, 12), "start", "inside")
-          : label(x(bar.start) - 4, barTop + 11, name.slice(0, 12), "end", "bad")),
+        bar.bad && (width > 84 ? label(x(bar.start) + 4, barTop + 11, name.slice(0, 12), "start", "inside")
+          : x(bar.start) > WIDTH / 2 ? label(x(bar.start) - 4, barTop + 11, name.slice(0, 12), "end", "bad")
+          : label(x(bar.start) + width + 4, barTop + 11, name.slice(0, 12), "start", "bad")),
         bar.bad && bar.open && !bar.tree && label(RIGHT + 6, barTop + 11, "\u2192 never ends", "start", "bad"),
       ];
     });
