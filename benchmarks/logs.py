@@ -15,7 +15,9 @@ def stamp(seconds):
 def write_log(path, megabytes, ranks=3):
     """A pipeline's boot log in which one line in ten is an event. Its last batch is narrower on PP1."""
     rng = random.Random(0)
-    fields = (" ".join(f"{rng.choice(WORDS)}={rng.randrange(10**5)}" for _ in range(rng.randint(8, 30))) for _ in range(4096))
+    fields = (
+        " ".join(f"{rng.choice(WORDS)}={rng.randrange(10**5)}" for _ in range(rng.randint(8, 30))) for _ in range(4096)
+    )
     chatter = [f"#{rng.randint(1200, 1400)} PROBE {text}" for text in fields]
     with open(path, "w") as log:
         for n in range(1, 10**9):
@@ -26,7 +28,8 @@ def write_log(path, megabytes, ranks=3):
                 station = f"#924D station={{}} rid={rid} mamba_slot=[{n % 24 + 1}] node=None"
                 lines = [
                     *rng.choices(chatter, k=27),
-                    *[f"#969 EXTENT n={n} fwd=1 reqs=[('{rid[:8]}', 0, {width}, 0, {width})]"] * (n <= 400 or n % 64 == 0),
+                    *[f"#969 EXTENT n={n} fwd=1 reqs=[('{rid[:8]}', 0, {width}, 0, {width})]"]
+                    * (n <= 400 or n % 64 == 0),
                     *[station.format("alloc")] * (n <= 4096),
                     f"#969N ADMIT slot={n % ranks} fwd_ct={n - 1} bs=1 extend={width} input_ids=None rids=[{rid[:8]}]",
                     f"Decode batch, #running-req: 1, #full token: {rows}, full token usage: 0.03, mamba num: 1, "
@@ -49,7 +52,10 @@ def trace_lines(tokens=200_000, running=16, prompt=64, output=96):
         return ",".join(map(str, pages))
 
     def batch(mode, members):
-        return "batch", f"n={batches} mode={mode} available={len(free)} evictable={evictable} protected={protected} reqs={members}"
+        return (
+            "batch",
+            f"n={batches} mode={mode} available={len(free)} evictable={evictable} protected={protected} reqs={members}",
+        )
 
     for wave in range(10**9):
         evictable, protected = len(cached) * (prompt + output), 0

@@ -12,6 +12,7 @@ from kvforensics.parsers.reader import read_events
 from kvforensics.parsers.reread import mentions
 from kvforensics.parsers.schema import NOT_EVENTS
 from kvforensics.parsers.sources import StrPath
+from kvforensics.parsers.trace import with_text
 from kvforensics.replay.analysis import Case, open_cases, summarize
 from kvforensics.replay.findings import SCHEMA, Analysis, Evidence, Finding, plain
 
@@ -93,7 +94,7 @@ def history(
     scope = events if boot is None else select(events, boot=boot)
     assert scope is not None
     scope = scope.filter(~pl.col("kind").is_in(NOT_EVENTS))
-    found = scope.filter(names_request(rid) if rid else names_slot(events, slot or 0, pool))
+    found = with_text(scope.filter(names_request(rid) if rid else names_slot(events, slot or 0, pool)))
     role = (
         pl.when(pl.col("kind") == "station").then("name").otherwise("kind").cast(pl.String).str.strip_prefix("trace_")
     )

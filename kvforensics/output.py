@@ -13,6 +13,7 @@ import polars as pl
 from kvforensics.parsers.errors import InputError
 from kvforensics.parsers.schema import NOT_EVENTS, write_table
 from kvforensics.parsers.sources import STDIN, find_sources
+from kvforensics.parsers.trace import with_text
 from kvforensics.replay.findings import plain
 
 TABLE_SUFFIXES = (".parquet", ".csv", ".jsonl")
@@ -46,7 +47,7 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
 
 
 def only_events(table: pl.DataFrame) -> pl.DataFrame:
-    return table.filter(~pl.col("kind").is_in(NOT_EVENTS))
+    return with_text(table.filter(~pl.col("kind").is_in(NOT_EVENTS)))
 
 
 def records(table: pl.DataFrame) -> Iterator[str]:

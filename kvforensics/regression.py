@@ -17,7 +17,7 @@ CALLS: dict[Do, Callable[[Op], str]] = {
     Do.ANCHOR: lambda op: f"anchor({op.rid!r}, slot={op.ids[0]}, key={list(op.key)})",
     Do.LOCK: lambda op: f"lock({op.rid!r}, key={list(op.key)})",
     Do.UNLOCK: lambda op: f"unlock({op.rid!r}, key={list(op.key)})",
-    Do.EVICT: lambda op: f"evict_state({op.ids[0]})" if op.ids else f"evict(key={list(op.key)}, count={op.count})",
+    Do.EVICT: lambda op: f"evict_state({op.ids[0]})" if op.ids else f"evict(key={list(op.key)}, count={op.pages})",
     Do.COPY: lambda op: f"copy({op.rid!r}, slot={op.ids[0]})",
     Do.FINISH: lambda op: f"finish({op.rid!r})",
     Do.RESET: lambda _: "reset()",

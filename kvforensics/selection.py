@@ -22,7 +22,7 @@ def names_request(rid: str) -> pl.Expr:
         return longer | printed.is_in([rid[:cut] for cut in CUTS])
 
     return pl.any_horizontal(
-        same(pl.col("rid")),
+        same(pl.col("rid").cast(pl.String)),
         pl.col("rids").list.eval(same(pl.element())).list.any(),
         pl.col("reqs").list.eval(same(pl.element().struct.field("rid"))).list.any(),
         (kind == "trace_batch") & ("," + pl.col("value")).str.contains(f",{rid}", literal=True),

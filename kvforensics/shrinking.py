@@ -17,6 +17,7 @@ from kvforensics.parsers.reader import read_events
 from kvforensics.parsers.reread import original_lines
 from kvforensics.parsers.schema import MAIN
 from kvforensics.parsers.sources import StrPath
+from kvforensics.parsers.trace import with_text
 from kvforensics.replay.analysis import Case, open_cases
 from kvforensics.replay.findings import Finding
 from kvforensics.replay.timeline import BOOT_LINES, Boot
@@ -55,7 +56,7 @@ def _identity(boot: Boot, finding: Finding) -> tuple[Hashable, ...]:
     partial = boot.traced and finding.kind == "lock_leak"
     extent = () if partial else (finding.slots, finding.amount)
     certainty = None if boot.traced else finding.certainty
-    text = boot.events["text"][finding.row]
+    text = boot.event(finding.row)["text"]
     return (finding.kind, finding.detail, finding.pool, finding.ranks, finding.rids, groups, extent, certainty, text)
 
 
@@ -76,12 +77,12 @@ def _units(boot: Boot) -> dict[int, Unit]:
 
 def _texts(boot: Boot) -> list[str]:
     """Each row's line as it was written, or else, for standard input and stored tables, as the table has it."""
-    rows = boot.events.select("file", "line", "time", "rank", "kind", "text", "error", "site").rows()
+    rows = with_text(boot.events).select("file", "line", "time", "rank", "kind", "text", "error", "site").rows()
     originals = {file: original_lines(file, [row[1] for row in rows if row[0] == file]) for file in boot.file_ends}
     texts = []
     for file, line, time, rank, kind, text, error, site in rows:
         written = originals[file].get(line, "")
-        if kind == "server_args" or text not in written:
+        if kind == "server_args" or text[:60] not in written:
             bare = error or time is None or (kind == "ledger" and not text.startswith(("pool", "PDFLIP")) and site)
             tags = f" {rank.partition(' @')[0]}" if rank and rank != MAIN else ""
             written = text if bare else f"[{time.isoformat(' ', 'milliseconds').removesuffix('.000')}{tags}] {text}"

@@ -3,11 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Any
 
 import polars as pl
 
 from kvforensics.parsers.errors import InputError
-from kvforensics.parsers.schema import MAIN
+from kvforensics.parsers.schema import MAIN, with_series
 
 MAX_RANKS = 4096
 MAX_RANK_INDEX = 65535
@@ -48,23 +49,38 @@ def assign_boots(events: pl.DataFrame) -> pl.DataFrame:
     keys = events.select("file", "origin", "rank", "kind", "time", "n", "fwd_ct", "index", "name").with_row_index("row")
     number = pl.zeros(events.height, pl.UInt32, eager=True)
     runs: list[Run] = []
-    for (file, origin), stream in keys.partition_by("file", "origin", as_dict=True).items():
+    for (file, origin), stream in _streams(keys).items():
         cuts = pl.Series(_restarts(stream), dtype=pl.UInt32)
         stream = stream.with_columns(run=cuts.search_sorted(stream["row"], side="right") + len(runs))
         number.scatter(stream["row"], stream["run"])
         runs += _describe(stream, file, origin)
     boots = _join(runs)
     boot_of = {run.number: i for i, boot in enumerate(boots, 1) for run in boot}
-    events = events.with_columns(boot=number.replace_strict(boot_of, return_dtype=pl.Int32))
 
-    single = [run.number for boot in boots if not any(run.ranks for run in boot) for run in boot]
-    label = rank.cast(pl.String)
-    label = pl.when(label != "").then(label).when((label == "") & number.is_in(single)).then(pl.lit(MAIN))
+    single = {run.number for boot in boots if not any(run.ranks for run in boot) for run in boot}
     seen = Counter(key[:2] for key in {(run.file, name, run.origin) for run in runs for name in run.ranks})
-    if repeated := [run.number for run in runs if run.origin and any(seen[run.file, r] > 1 for r in run.ranks)]:
-        origin = pl.col("origin").cast(pl.String).str.replace_all(",? ", ",")
-        label = pl.when(number.is_in(repeated)).then(label + " @" + origin).otherwise(label)
-    return events.with_columns(rank=label.cast(pl.Categorical)).drop("origin")
+    names = pl.Series("rank", dtype=pl.UInt32).extend_constant(None, events.height)
+    labels: dict[str, int] = {}
+    for (at, label), rows in (
+        pl.DataFrame([number.alias("run"), events["rank"]])
+        .with_row_index("row")
+        .partition_by("run", "rank", as_dict=True)
+        .items()
+    ):
+        run, name = runs[at], label or (MAIN if label == "" and at in single else None)
+        if label and run.origin and any(seen[run.file, r] > 1 for r in run.ranks):
+            name = f"{label} @{run.origin.replace(', ', ',').replace(' ', ',')}"
+        if name:
+            names.scatter(rows["row"], labels.setdefault(name, len(labels)))
+    ranks = pl.Series(list(labels), dtype=pl.Categorical).gather(names)
+    return with_series(events.drop("origin"), boot=number.replace_strict(boot_of, return_dtype=pl.Int32), rank=ranks)
+
+
+def _streams(keys: pl.DataFrame) -> dict[tuple[Any, ...], pl.DataFrame]:
+    """Each file's, and in it each process's. A partition copies, which a trace of one rank can be spared."""
+    if keys["file"].n_unique() == keys["origin"].n_unique() == 1:
+        return {(keys["file"][0], keys["origin"][0]): keys}
+    return keys.partition_by("file", "origin", as_dict=True)
 
 
 def _refuse_absurd_ranks(labels: list[str]) -> None:

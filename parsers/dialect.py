@@ -53,6 +53,7 @@ class Dialect:
     stamped: bool = False  # the wrapper itself looks like a prefix
     loose: bool = False
     ray: bool = False
+    trace: bool = False  # every line is an event
     prefix_width: int = 0  # of the longest prefix seen
     newest_first: bool = False
     width: int | None = None  # where a terminal wrapped the lines
@@ -86,6 +87,7 @@ def sniff(head: bytes, starts_record: Callable[[str], bool]) -> Dialect:
         wrapper="|".join(learnt) if wrapped else None,
         stamped=wrapped and 2 * sum(bool(prefix.match(match["lead"])) for match in records) > len(records),
         loose=loose,
+        trace=bool(lines) and all("] #KVT " in line for line in lines),
         prefix_width=max((m.start("text") for m in records if not m["lead"]), default=0),
         ray=" pid=" in text,
         newest_first=_descends(records),

@@ -11,6 +11,7 @@ from kvforensics.parsers.formats import Format
 from kvforensics.parsers.patterns import TAG, native
 from kvforensics.parsers.redact import redact
 from kvforensics.parsers.schema import FIELDS, MAX_ID, MEMBER
+from kvforensics.parsers.trace import MAX_TRACE_TEXT
 
 MAX_TEXT = 2000  # characters of a line that the table keeps; fields are read from all of it
 CLASS = r"(?:[A-Za-z_]\w*\.)*(?:[A-Z]\w*[a-z\d][A-Z]\w*|\w*(?:Error|Exception))|(?:[a-z_]\w*\.)+[A-Z][a-z]\w*"
@@ -34,7 +35,7 @@ class Extractor:
     def __call__(self, lines: pl.DataFrame, cut_line: int | None) -> pl.DataFrame:
         """One row for each line, in order. `cut_line` is the number of a line that has no line end."""
         lines = lines.with_row_index("row").with_columns(
-            text.str.strip_chars_end(), time=_time(pl.col("stamp")), rank=_rank(lines["tags"])
+            text.str.strip_chars_end(), time=_time(lines["stamp"]), rank=_rank(lines["tags"])
         )
         body = text
         if not lines["prefixed"].all():
@@ -47,12 +48,10 @@ class Extractor:
         found = {seen: self._format_of(seen) for seen in marker.unique().drop_nulls()}
         lines = lines.with_columns(marker=marker.replace_strict(found, default=-1, return_dtype=pl.Int32).fill_null(-1))
         parts = [
-            self._fields(part, self.formats[index], cut_line) if index >= 0 else _unparsed(part)
+            _keep_text(self._fields(part, self.formats[index], cut_line) if index >= 0 else _unparsed(part))
             for (index,), part in lines.partition_by("marker", as_dict=True).items()
         ]
-        events = pl.concat(parts, how="diagonal").sort("row").drop("row", "marker", "body")
-        # Concatenating copies the text, so that the table does not keep the whole chunk alive.
-        return events.with_columns(redact(events["text"]).str.slice(0, MAX_TEXT) + "")
+        return pl.concat(parts, how="diagonal").sort("row").drop("row")
 
     def _format_of(self, marker: str) -> int:
         if marker not in self._by_marker:
@@ -63,22 +62,52 @@ class Extractor:
 
     def _fields(self, lines: pl.DataFrame, form: Format, cut_line: int | None) -> pl.DataFrame:
         types = FIELDS | dict(form.types)
-        found = lines.select(pl.col("body").str.extract(native(p)).alias(name) for name, p in form.fields.items())
+        found = _words(lines["body"], form)
+        if found is None:
+            found = lines.select(pl.col("body").str.extract(native(p)).alias(name) for name, p in form.fields.items())
         _refuse_absurd(lines, found)
-        events = lines.hstack(found.select(_typed(name, types[name]) for name in found.columns)).with_columns(
-            pl.lit(value, FIELDS[name]).alias(name) for name, value in form.constants.items()
-        )
+        events = lines.hstack(
+            found.select(_typed(name, types[name], bool(form.words)) for name in found.columns)
+        ).with_columns(pl.lit(value, FIELDS[name]).alias(name) for name, value in form.constants.items())
         if form.kind == "ledger" and "site" in form.fields:
             events = events.with_columns(pl.col("site").cast(pl.String).replace(SITES).cast(pl.Categorical))
         if form.agree_on:
             others = [pl.format(name + "={}", found[name].fill_null("?")) for name in found.columns]
             events = events.with_columns(key=found[form.agree_on], value=pl.concat_str(others, separator=" "))
         parsed = pl.all_horizontal(True, *(pl.col(name).is_not_null() for name in form.required.split()))
+        if "slots" in form.words and events["slots"].explode(empty_as_null=False, keep_nulls=False).has_nulls():
+            parsed &= (pl.col("slots").list.drop_nulls().list.len() == pl.col("slots").list.len()).fill_null(True)
         kind = pl.when(parsed).then(pl.lit(form.kind)).otherwise(pl.lit("malformed"))
         if cut_line is not None:
             whole = parsed & text.str.contains(native(form.whole)) if form.whole is not None else pl.lit(False)
             kind = pl.when((pl.col("line") != cut_line) | whole).then(kind).otherwise(_plain_kind(events))
         return events.with_columns(kind=kind.cast(pl.Categorical), bare=pl.lit(form.bare))
+
+
+def _words(bodies: pl.Series, form: Format) -> pl.DataFrame | None:
+    """Splitting is several times quicker than matching, and works if all lines have the same keys in one order."""
+    keys = [word.partition("=")[0] for word in bodies[0].split(" ", 32)[2:]]
+    if not form.words or not 0 < len(set(keys)) == len(keys) < 30:
+        return None
+    *words, rest = bodies.str.splitn(" ", len(keys) + 3).struct.unnest().get_columns()[2:]
+    if rest.count() or not all(
+        w.str.starts_with(f"{key}=").all(ignore_nulls=False) for w, key in zip(words, keys, strict=True)
+    ):
+        return None
+    values = {key: word.str.strip_prefix(f"{key}=") for word, key in zip(words, keys, strict=True)}
+    absent = pl.Series(dtype=pl.String).extend_constant(None, len(bodies))
+    return pl.DataFrame({column: values.get(key, absent) for column, key in form.words.items()})
+
+
+def _keep_text(events: pl.DataFrame) -> pl.DataFrame:
+    """Adding "" copies a string, so that the table does not keep the lines that it points into alive."""
+    kinds = events["kind"].unique().to_list()
+    kept = text.str.slice(0, MAX_TRACE_TEXT) if all(kind.startswith("trace_") for kind in kinds) else None
+    if kept is None:
+        kept = pl.lit(redact(events["text"])).str.slice(0, MAX_TEXT)
+    kept = pl.when(pl.col("kind") != "trace_draw").then(kept).cast(pl.String)
+    empty = [name for name in FIELDS if name in events.columns and not events[name].count()]
+    return events.drop("marker", "body", *empty).with_columns(text=kept).with_columns(pl.col(pl.String) + "")
 
 
 def _may_match(form: Format, marker: str) -> bool:
@@ -94,7 +123,7 @@ def _unparsed(lines: pl.DataFrame) -> pl.DataFrame:
     return lines.with_columns(kind=_plain_kind(lines).cast(pl.Categorical), bare=pl.lit(True))
 
 
-def _typed(name: str, dtype: Any) -> pl.Expr:
+def _typed(name: str, dtype: Any, bare_list: bool) -> pl.Expr:
     value = pl.col(name)
     if name == "pool":
         value = value.replace(POOLS)
@@ -103,7 +132,7 @@ def _typed(name: str, dtype: Any) -> pl.Expr:
         fields = pl.element().str.extract_groups(member).struct.rename_fields([f.name for f in MEMBER.fields])
         return value.str.extract_all(member).list.eval(fields.cast(MEMBER, strict=False))
     if dtype == pl.List(pl.Int64):
-        return value.str.extract_all("-?[0-9]+").cast(dtype, strict=False)
+        return (value.str.split(",") if bare_list else value.str.extract_all("-?[0-9]+")).cast(dtype, strict=False)
     if dtype == pl.List(pl.String):
         return value.str.extract_all("[^', ]+")
     if dtype == pl.Boolean:
@@ -112,7 +141,15 @@ def _typed(name: str, dtype: Any) -> pl.Expr:
 
 
 def _refuse_absurd(lines: pl.DataFrame, found: pl.DataFrame) -> None:
-    names = {"slots": "slot id", "source": "slot id", "buffer": "slot id", "new": "slot id", "total": "pool size"}
+    names = {
+        "slots": "slot id",
+        "source": "slot id",
+        "buffer": "slot id",
+        "new": "slot id",
+        "tip": "page id",
+        "state": "slot id",
+        "total": "pool size",
+    }
     for column in names.keys() & set(found.columns):
         for row in found[column].str.contains("[0-9]{10}").arg_true():
             for digits in re.findall(r"\d{10,}", found[column][row]):
@@ -122,9 +159,15 @@ def _refuse_absurd(lines: pl.DataFrame, found: pl.DataFrame) -> None:
                     )
 
 
-def _time(stamp: pl.Expr) -> pl.Expr:
-    stamp = stamp.str.replace("T", " ", literal=True).str.replace(",", ".", literal=True)
-    dated = pl.when(stamp.str.slice(2, 1) == ":").then("1970-01-01 " + stamp).otherwise(stamp)
+def _time(stamps: pl.Series) -> pl.Series:
+    precise = len(stamps[0] or "") > 19
+    usual = stamps.str.to_datetime(
+        "%Y-%m-%d %H:%M:%S" + "%.3f" * precise, time_unit="ms", strict=False, cache=not precise
+    )
+    if usual.null_count() == stamps.null_count():
+        return usual
+    stamps = stamps.str.replace_many({"T": " ", ",": "."})
+    dated = ("1970-01-01 " + stamps).zip_with((stamps.str.slice(2, 1) == ":").fill_null(False), stamps)
     return dated.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", time_unit="ms", strict=False)
 
 

@@ -59,6 +59,7 @@ def frame(lines: pl.DataFrame, dialect: Dialect, wanted: str | None = None) -> p
     rank's first or last in a span of ten seconds.
     """
     lines = lines.with_row_index("row")
+    wanted = None if dialect.trace else wanted
     plain = not (dialect.wrapper or dialect.loose)
     if plain and wanted:
         lines = lines.filter(_of_use(lines["raw"], dialect.prefix_width, wanted))

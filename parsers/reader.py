@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 import polars as pl
 
 from kvforensics.parsers.boots import assign_boots
+from kvforensics.parsers.dialect import Dialect
 from kvforensics.parsers.errors import InputError
 from kvforensics.parsers.extract import Extractor
 from kvforensics.parsers.framing import frame
@@ -60,17 +61,18 @@ def read_events(
 
 def _read_log(source: Source, extractor: Extractor, chunk_bytes: int) -> tuple[pl.DataFrame, list[pl.DataFrame]]:
     scan = Scan(source, extractor, chunk_bytes)
-    # Adding "" copies the strings, which frees the chunk that they point into.
-    framed = scan.map(
-        lambda lines, dialect: frame(lines, dialect, extractor.wanted).with_columns(pl.col(pl.String) + "")
-    )
+
+    def sieve(lines: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
+        kept = frame(lines, dialect, extractor.wanted)
+        # Adding "" copies the strings, which frees the chunk that they point into.
+        return kept if dialect.trace else kept.with_columns(pl.col(pl.String) + "")
 
     def extract(batch: tuple[pl.DataFrame, bool]) -> pl.DataFrame:
         lines, is_last = batch
         return extractor(lines, scan.lines if is_last and not source.ends_in_newline else None)
 
     try:
-        parts = list(in_order(extract, _batches(framed), workers=1))
+        parts = list(in_order(extract, _batches(scan.map(sieve))))
     except InputError as error:
         raise InputError(f"{source.name}: {error}") from None
     events = pl.concat(parts, how="diagonal") if parts else None
@@ -80,7 +82,7 @@ def _read_log(source: Source, extractor: Extractor, chunk_bytes: int) -> tuple[p
     events, tangled = attach(events)
     if tangled:
         source.notes["interleaved"] = "tracebacks interleave, so their errors were given to the ranks in order"
-    if "count" in events.columns:
+    if "count" in events.columns and (events["kind"] == "trace_begin").any():
         versions = events.select(pl.col("count").filter(kind == "trace_begin"))["count"]
         if (versions > TRACE_VERSION).any():
             raise InputError(f"{source.name} is a trace of version {versions[0]}; upgrade kvforensics to read it")

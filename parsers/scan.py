@@ -123,13 +123,13 @@ def _whole_records(chunks: Iterator[bytes], dialect: Dialect) -> Iterator[bytes]
         yield held
 
 
-def in_order(run: Callable[[A], B], items: Iterator[A], workers: int = WORKERS) -> Iterator[B]:
+def in_order(run: Callable[[A], B], items: Iterator[A]) -> Iterator[B]:
     """`map` on threads, a few items ahead at most."""
-    with ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(WORKERS) as pool:
         running: deque[Future[B]] = deque()
         for item in items:
             running.append(pool.submit(run, item))
-            if len(running) > workers:
+            if len(running) > WORKERS:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

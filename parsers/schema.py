@@ -1,5 +1,6 @@
 """The event table's columns, and its stored form."""
 
+from itertools import accumulate, pairwise
 from typing import IO, Any
 
 import polars as pl
@@ -10,6 +11,7 @@ TABLE_VERSION = 1
 VERSION_KEY = "kvforensics.table"
 MAIN = "main"  # the rank of a scheduler whose lines carry no tag
 MAX_ID = 2**31 - 1  # request rows hold int32 locations
+SLICE = 1 << 17
 MEMBER = pl.Struct({"rid": pl.String, "start": pl.Int64, "end": pl.Int64, "prefix": pl.Int64, "rows": pl.Int64})
 
 
@@ -27,8 +29,8 @@ BASE: dict[str, Any] = {
 }
 # docs/formats.md says what each one holds.
 FIELDS: dict[str, Any] = {
-    **_typed(pl.Categorical, "name pool site error"),
-    **_typed(pl.String, "rid key value"),
+    **_typed(pl.Categorical, "name pool site error rid"),
+    **_typed(pl.String, "key value"),
     "rids": pl.List(pl.String),
     "reqs": pl.List(MEMBER),
     **_typed(pl.List(pl.Int64), "slots source buffer"),
@@ -48,6 +50,24 @@ def conform(frame: pl.DataFrame) -> pl.DataFrame:
     """All standard columns in their order, then those of users' own formats."""
     missing = [pl.lit(None, dtype).alias(name) for name, dtype in COLUMNS.items() if name not in frame.columns]
     return frame.with_columns(missing).select(*COLUMNS, pl.exclude(*COLUMNS))
+
+
+def with_series(frame: pl.DataFrame, **columns: pl.Series) -> pl.DataFrame:
+    """`with_columns` for a large table: it would copy every column to line their chunks up with the new ones."""
+    ends = list(accumulate(frame.to_series(1).chunk_lengths(), initial=0))
+    pieces = {name: [column.slice(a, b - a) for a, b in pairwise(ends)] for name, column in columns.items()}
+    return frame.with_columns(pl.concat(parts, rechunk=False).alias(name) for name, parts in pieces.items())
+
+
+def take(frame: pl.DataFrame, rows: pl.Series) -> pl.DataFrame:
+    """These rows, which must ascend. Indexing a large table would first copy it into one chunk."""
+    if frame.height <= SLICE:
+        return frame[rows]
+    starts = range(0, frame.height, SLICE)
+    ends = [0, *rows.search_sorted(pl.Series([start + SLICE for start in starts], dtype=rows.dtype))]
+    parts = (rows.slice(a, b - a) for a, b in pairwise(ends) if b > a)
+    taken = [frame.slice(own[0], own[-1] - own[0] + 1)[own - own[0]] for own in parts]
+    return pl.concat(taken, rechunk=True) if taken else frame.clear()
 
 
 def note(file: str, name: str, text: str, count: int | None = None) -> pl.DataFrame:

@@ -155,7 +155,8 @@ class _Rewound(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         data, self.head = self.head[:size], self.head[size:]
-        data += self.file.read(size - len(data))
+        rest: bytes = self.file.read(size - len(data))
+        data += rest
         if self.on_read:
             self.on_read(len(data))
         return data
@@ -173,7 +174,7 @@ def _utf16(head: bytes) -> str | None:
 def find_sources(paths: Iterable[StrPath]) -> list[Source]:
     """Each input once. A folder stands for the files below it that are not hidden."""
     found: dict[str, Source] = {}
-    for path in map(os.fspath, paths):
+    for path in (os.fspath(given) for given in paths):
         if path != STDIN and os.path.isdir(path):
             files = [
                 str(file)

@@ -1,6 +1,7 @@
 """Faults that a single line states: failed releases, stuck locks, short prefixes and stop messages."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from kvforensics.replay.findings import PROVEN, SUSPECTED, Finding
 from kvforensics.replay.names import axes, camps, counted, in_order
@@ -22,9 +23,9 @@ def _rids(event: Event) -> tuple[str, ...]:
     return (event["rid"],) if event["rid"] else tuple(event["rids"] or ())
 
 
-def _stated(boot: Boot, event: Event, kind: str, summary: str, **facts: object) -> Iterator[Finding]:
+def _stated(boot: Boot, event: Event, kind: str, summary: str, **facts: Any) -> Iterator[Finding]:
     facts = {"rids": _rids(event), "owner_certainty": PROVEN if _rids(event) else None} | facts
-    yield boot.finding(kind, event["row"], summary, [("reported", event["row"])], **facts)  # type: ignore[arg-type]
+    yield boot.finding(kind, event["row"], summary, [("reported", event["row"])], **facts)
 
 
 def _before(boot: Boot, event: Event, kind: str) -> Event | None:
@@ -90,7 +91,7 @@ def _notice(boot: Boot, event: Event) -> Iterator[Finding]:
         yield from _stated(boot, event, kind, summary, pool=pool, amount=event["count"], **facts)
 
 
-def _against(boot: Boot, event: Event, stage: int) -> dict[str, object]:
+def _against(boot: Boot, event: Event, stage: int) -> dict[str, Any]:
     """A follower's complaint sets it against the stage that made the decision, and does not say which is wrong."""
     if not event["rank"]:
         return {}
@@ -115,7 +116,7 @@ def _prefix_short(boot: Boot, event: Event) -> Iterator[Finding]:
         blind_spot="The request may only have reached this stage late." if local is None else None,
         rids=_rids(event),
         amount=None if local is None else told - local,
-        **_against(boot, event, 0),  # type: ignore[arg-type]
+        **_against(boot, event, 0),
     )
 
 

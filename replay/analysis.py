@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from kvforensics.parsers.errors import InputError
-from kvforensics.parsers.schema import NOT_EVENTS
+from kvforensics.parsers.schema import NOT_EVENTS, take
 from kvforensics.replay.admission import explain_exhaustion
 from kvforensics.replay.alarms import read_alarms
 from kvforensics.replay.batches import compare_batches
@@ -116,7 +116,7 @@ def open_cases(events: pl.DataFrame, only: int | None = None) -> list[Case]:
     for number in numbers if only is None else [only]:
         rows = (events["boot"] == number).arg_true()
         # A slice shares the table's memory, where a filter would copy it.
-        own = events.slice(rows[0], len(rows)) if rows[-1] - rows[0] + 1 == len(rows) else events[rows]
+        own = events.slice(rows[0], len(rows)) if rows[-1] - rows[0] + 1 == len(rows) else take(events, rows)
         cases.append(examine(Boot(number, own, lossy)))
     return sorted(cases, key=lambda case: case.gravity, reverse=True)
 

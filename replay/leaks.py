@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import polars as pl
 
@@ -108,9 +109,7 @@ def _owned(boot: Boot, leak: Finding, trail: Trail, holder: Tenancy, suspects: l
     )
 
 
-def _suspect(
-    boot: Boot, tenancy: Tenancy, summary: str, cited: list[tuple[str, int | None]], **facts: object
-) -> Finding:
+def _suspect(boot: Boot, tenancy: Tenancy, summary: str, cited: list[tuple[str, int | None]], **facts: Any) -> Finding:
     return boot.finding(
         "leak",
         tenancy.since,
@@ -123,7 +122,7 @@ def _suspect(
         slots=(tenancy.slot,),
         rids=(tenancy.owner,),
         amount=1,
-        **facts,  # type: ignore[arg-type]
+        **facts,
     )
 
 
@@ -156,10 +155,10 @@ def _released_elsewhere(group: Group, trails: dict[str, Trail]) -> Iterator[Find
     lines = boot.select(["station"], "row", "rank", "name", "rid", "slots", "step", "forward")
     lines = lines.filter(pl.col("name").is_in([*t.RELEASE_KEYS, "free_pingpong"]), pl.col("rank").is_in(list(trails)))
     uneven = (pl.len().over("rid", "name", clock) % len(trails) > 0).any().over("rid")
-    lines = lines.filter(uneven).to_dicts()
+    releases = lines.filter(uneven).to_dicts()
     splits = 0
     for buffers in (False, True):
-        own = [line for line in lines if (line["name"] == "free_pingpong") == buffers]
+        own = [line for line in releases if (line["name"] == "free_pingpong") == buffers]
         for twins, lacking in unmatched(group, own, 12):
             first, have = twins[0], {event["rank"]: event["row"] for event in twins}
             here = first[clock] or 0
@@ -168,7 +167,10 @@ def _released_elsewhere(group: Group, trails: dict[str, Trail]) -> Iterator[Find
                 spent = {e["name"] for e in own if (e["rank"], e["rid"]) == (rank, first["rid"]) and e["row"] < anchor}
                 if first["name"] in spent and not (buffers and trail.late):
                     continue
-                facts = {"anchors": have | {rank: anchor}, "groups": camps({r: r in have for r in (*have, rank)})}
+                facts: dict[str, Any] = {
+                    "anchors": have | {rank: anchor},
+                    "groups": camps({r: r in have for r in (*have, rank)}),
+                }
                 summary = f"{spell_ranks(list(have))} released the request's slot; {rank} went on without."
                 cited: list[tuple[str, int | None]] = [("released", row) for row in have.values()]
                 if lost := None if buffers else _lost(trail, first, anchor):
@@ -180,7 +182,7 @@ def _released_elsewhere(group: Group, trails: dict[str, Trail]) -> Iterator[Find
                     ranks = in_order([*have, rank])
                     yield boot.finding(
                         "divergence", first["row"], summary, cited, ranks=ranks, rids=(first["rid"],), **facts
-                    )  # type: ignore[arg-type]
+                    )
 
 
 def _would_have(group: Group, rank: str, trail: Trail | None, position: int) -> bool:

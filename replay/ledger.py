@@ -4,18 +4,17 @@ The server's counters are in the trace at every batch. A fault stands only while
 does not, something happened that the recorder did not see, and the ledger stops.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 import polars as pl
 
+from kvforensics.replay.calls import COUNTERS, DECODE, calls
 from kvforensics.replay.ops import Do, Op
 from kvforensics.replay.pagetree import ROOT, PageNode, PageTree, lineage, path
 
-COUNTERS = ("available", "evictable", "protected", "mamba_available", "mamba_cached", "rows_available")
-COLUMNS = ("kind", "pool", "rid", "slots", "tip", "state", "seq", "total", "page_size", *COUNTERS)
-SLICE = 1 << 16
 MAX_OF_A_KIND = 16
 Lock = tuple[PageNode, int]  # and the row that took it
 
@@ -43,6 +42,10 @@ class Pool:
     tainted: set[int] = field(default_factory=set)  # already part of a fault
 
 
+def _discard(mapping: dict[int, Any], ids: list[int]) -> None:
+    deque(map(mapping.pop, ids, repeat(None)), 0)
+
+
 class Ledger:
     def __init__(self, ops: list[Op] | None = None) -> None:
         self.ops = ops
@@ -66,31 +69,19 @@ class Ledger:
         self._orphans: list[tuple[int, int]] = []
 
     def read(self, events: pl.DataFrame, rows: pl.Series) -> "Ledger":
-        """Apply these rows of the table, a slice at a time so that memory stays flat."""
-        narrow = events.select(COLUMNS)
-        for start in range(0, len(rows), SLICE):
-            if self.mismatch is None:
-                self._apply(narrow[rows.slice(start, SLICE)], rows.slice(start, SLICE).to_list())
-        return self
-
-    def _apply(self, events: pl.DataFrame, rows: list[int]) -> None:
-        checked = events["kind"].is_in(["trace_batch", "trace_idle"])
-        counters = iter(events.select(COUNTERS).filter(checked).iter_rows())
-        flat, ends = (
-            events["slots"].drop_nulls().explode().drop_nulls().to_list(),
-            events["slots"].list.len().fill_null(0).cum_sum(),
-        )
-        columns = (events[name].to_list() for name in ("kind", "pool", "rid", "tip", "seq"))
-        start, expected = 0, self._seq
-        for i, (row, end, kind, pool, rid, tip, seq) in enumerate(zip(rows, ends.to_list(), *columns, strict=True)):
-            ids, start = flat[start:end], end
-            if seq != expected and expected is not None:
+        """Apply these rows of the table."""
+        if self.mismatch or not len(rows):
+            return self
+        for kind, pool, tip, state, hole, run, rids, ids, counters in calls(events, rows, self._seq):
+            row, rid = run[0], rids[0]
+            if hole:
                 self._hole()
-            expected = seq + 1
-            if kind == "trace_draw":
+            if kind == DECODE:
+                self._decode(run, rids, ids)
+            elif kind == "trace_draw":
                 self._draw(row, pool, rid, ids)
-            elif kind == "trace_batch" or kind == "trace_idle":
-                self._check(row, next(counters), kind == "trace_idle")
+            elif counters:
+                self._check(row, counters, kind == "trace_idle")
                 if self.mismatch:
                     break
             elif kind == "trace_lock" or kind == "trace_unlock":
@@ -98,17 +89,16 @@ class Ledger:
             elif kind == "trace_free" or kind == "trace_evict":
                 self._release(row, pool, rid, ids, kind == "trace_evict")
             elif kind == "trace_insert":
-                self._insert(
-                    row, rid, tip, ids, events["state"][i] if self.pools["mamba"].out or not self.whole else None
-                )
+                self._insert(row, rid, tip, ids, state)
             elif kind == "trace_match" or kind == "trace_split":
                 if (node := self.tree.at(tip)) and self.ops is not None:
                     self.ops.append(Op(Do.MATCH, row, key=path(node)))
             elif kind == "trace_finish":
                 self._finish(row, rid)
-            else:
-                self._setting(row, kind, events.row(i, named=True))
-        self._seq = expected
+            elif kind != "trace_alive":
+                self._setting(row, kind, events.row(row, named=True))
+        self._seq = events["seq"][rows[-1]]
+        return self
 
     def _setting(self, row: int, kind: str, event: dict[str, Any]) -> None:
         if kind == "trace_begin":
@@ -152,21 +142,37 @@ class Ledger:
         if pool is None:
             return
         owner, mine = pool.owner, pool.held[rid]
-        cached = self.tree.node_of if name == "kv" else self.states if name == "mamba" else ()
-        taken = [id_ for id_ in ids if id_ in owner or id_ in cached]
+        cached: dict[int, Any] = self.tree.node_of if name == "kv" else self.states if name == "mamba" else {}
+        fresh = owner.keys().isdisjoint(ids) and cached.keys().isdisjoint(ids)
+        taken = [] if fresh else [id_ for id_ in ids if id_ in owner or id_ in cached]
         if taken:
             other = owner.get(taken[0])
             since = pool.held[other].get(taken[0]) if taken[0] in owner else self._cached(name, taken[0])
             cited = [("drawn again", row), ("held since", since or row)]
             self._fault(Fault("aliasing", name, taken, [other, rid], cited, row))
-        for id_ in ids:
-            owner[id_] = rid
-            mine[id_] = row
+        owner.update(dict.fromkeys(ids, rid))
+        mine.update(dict.fromkeys(ids, row))
         pool.out += len(ids)
         if self.ops is not None:
             if unfreed := [id_ for id_ in taken if id_ not in pool.released]:
                 self.ops.append(Op(Do.RELEASE, row, name, None, unfreed, invented=True))
             self.ops.append(Op(Do.DRAW, row, name, rid, ids))
+
+    def _decode(self, rows: list[int], rids: list[str | None], pages: list[int]) -> None:
+        kv, distinct = self.pools["kv"], set(pages)
+        fresh = (
+            len(distinct) == len(pages)
+            and kv.owner.keys().isdisjoint(pages)
+            and self.tree.node_of.keys().isdisjoint(pages)
+        )
+        if not fresh or self.ops is not None:
+            for row, rid, page in zip(rows, rids, pages, strict=True):
+                self._draw(row, "kv", rid, [page])
+            return
+        kv.owner.update(zip(pages, rids, strict=True))
+        kv.out += len(pages)
+        for row, rid, page in zip(rows, rids, pages, strict=True):
+            kv.held[rid][page] = row
 
     def _release(self, row: int, name: str, rid: str | None, ids: list[int], evicting: bool) -> None:
         pool = self.pools.get(name)
@@ -225,11 +231,12 @@ class Ledger:
                 self._emit(Op(Do.EVICT, row, name, ids=[slot]))
             return [slot for slot in ids if slot not in cached]
         node_of = self.tree.node_of
-        rest, pages = [page for page in ids if page not in node_of], set(ids)
-        nodes = list(dict.fromkeys(node_of[page] for page in ids if page in node_of))
+        pages, found = set(ids), dict.fromkeys(map(node_of.get, ids))
+        rest = [page for page in ids if page not in node_of] if None in found else []
+        nodes = [node for node in found if node]
         if self.ops is not None:
             for key, node in sorted(((path(node), node) for node in nodes), key=lambda pair: -len(pair[0])):
-                self.ops.append(Op(Do.EVICT, row, key=key, count=len(pages.intersection(node.pages))))
+                self.ops.append(Op(Do.EVICT, row, key=key, pages=len(pages.intersection(node.pages))))
         for node in nodes:
             if node.locks > 0 and self.whole:
                 rid, since = next(
@@ -248,9 +255,8 @@ class Ledger:
         pool = self.pools[name]
         holder = rid if not ids or ids[0] in pool.held.get(rid, ()) else pool.owner.get(ids[0])
         mine = pool.held.get(holder) or {}
-        for id_ in ids:
-            mine.pop(id_, None)
-            pool.owner.pop(id_, None)
+        _discard(mine, ids)
+        _discard(pool.owner, ids)
         return holder
 
     def _insert(self, row: int, rid: str | None, tip: int, pages: list[int], slot: int | None) -> None:

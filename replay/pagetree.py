@@ -50,10 +50,9 @@ class PageTree:
         self.protected += moved * change
 
     def remove(self, node: PageNode, pages: set[int]) -> None:
-        kept = [page for page in node.pages if page not in pages]
-        for page in node.pages:
-            if page in pages and self.node_of.get(page) is node:
-                del self.node_of[page]
+        kept = [] if pages.issuperset(node.pages) else [page for page in node.pages if page not in pages]
+        for page in pages.intersection(node.pages) if kept else node.pages:
+            self.node_of.pop(page, None)
         self.evictable -= len(node.pages) - len(kept)
         node.pages = kept
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from datetime import datetime
+from typing import Any
 
 from kvforensics.replay import tracks as build
 from kvforensics.replay.batches import LAG_BLIND_SPOT, Comparison
@@ -119,7 +120,7 @@ def row_at(group: Group, rank: str, position: int) -> int:
 
 
 def _disagreement(
-    group: Group, tally: Tally, events: Iterable[Event], value: Callable[[Event], Hashable], what: str, **facts: str
+    group: Group, tally: Tally, events: Iterable[Event], value: Callable[[Event], Hashable], what: str, **facts: Any
 ) -> list[Finding]:
     """One line for each rank, which must all give the same value."""
     by_rank: Mapping[str, Event] = {event["rank"]: event for event in events}
@@ -143,7 +144,7 @@ def _disagreement(
             ranks=tuple(rows),
             groups=groups,
             rids=rids,
-            **facts,  # type: ignore[arg-type]
+            **facts,
         )
     ]
 

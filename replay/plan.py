@@ -1,6 +1,6 @@
 """Turns one rank's station and EXTENT lines into operations, and invents those that the lines leave out."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
@@ -13,15 +13,17 @@ from kvforensics.replay.trail import HANDOVERS, RESET, SILENT, TREE, Tenancy, Tr
 END, START, AFTER = range(3)  # the order of the operations of one line
 
 
-def slot_ops(trail: Trail, lost: Mapping[int, int], idle: list[int], copies: list[tuple[int, str, int]]) -> list[Op]:
-    """`lost` maps the first row of a tenancy that leaked to the row by which its request was gone.
+def slot_ops(
+    trail: Trail, lost: Mapping[tuple[int, int], int], idle: list[int], copies: list[tuple[int, str, int]]
+) -> list[Op]:
+    """`lost` maps the first row and the slot of a tenancy that leaked to the row by which its request was gone.
 
     `idle` are the rows of idle checks, and `copies` the (row, request, slot) of each resumed state.
     """
     moves: list[tuple[int, int, int, Tenancy | Op]] = []
     for serial, x in enumerate(trail.tenancies):
         quiet = next((row for row in idle if x.since < row and (x.until is None or row < x.until)), None)
-        until = lost.get(x.since) or (quiet if x.owner != TREE else None) or x.until
+        until = (lost.get((x.since, x.slot), quiet) if x.owner != TREE else None) or x.until
         if not x.stale:
             moves.append((x.since, START, 2 * serial, x))
         if until is not None and (x.end != RESET or until != x.until):
@@ -31,50 +33,58 @@ def slot_ops(trail: Trail, lost: Mapping[int, int], idle: list[int], copies: lis
     moves += [(row, AFTER, 0, Op(Do.COPY, row, "mamba", rid, [slot])) for row, rid, slot in copies]
     moves += [(row, AFTER, 0, Op(Do.CHECK, row, "mamba")) for row in idle]
     ops: list[Op] = []
-    free: dict[int, int] = defaultdict(lambda: 1)
-    holders: dict[Tenancy, str | None] = {}
-    cached: Counter[int] = Counter()
-    for row, _, serial, x in sorted(moves, key=lambda move: move[:3]):
-        if isinstance(x, Op):
-            if x.do is Do.RESET:
-                free.clear()
-                cached.clear()
-            ops += [x] if x.do is not Do.COPY or cached[x.ids[0]] else []
+    slots: dict[int, _Slot] = defaultdict(_Slot)
+    holders: dict[Tenancy | None, str | None] = {None: None}
+    for row, _, serial, move in sorted(moves, key=lambda move: move[:3]):
+        if isinstance(move, Op):
+            if move.do is Do.RESET:
+                slots.clear()
+            ops += [move] if move.do is not Do.COPY or slots[move.ids[0]].cached else []
         elif serial % 2 == 0:
-            holders[x] = None if x.owner == TREE else holder_name(x.owner, serial // 2)
-            ops += _start(x, holders, free, cached)
-        else:
-            silent = x.end in (None, SILENT, RESET) or row != x.until
-            if x.owner == TREE:
-                cached[x.slot] -= 1
-                ops += [] if cached[x.slot] else [Op(Do.EVICT, row, "mamba", ids=[x.slot], invented=True)]
-                free[x.slot] += not cached[x.slot]
-            elif x.since in lost or (row != x.until and x.until is None and trail.would_print(x)):
-                ops.append(Op(Do.FINISH, row, "mamba", holders[x], invented=True))
-            elif silent or x.end not in HANDOVERS or not trail.follows_tree:
-                ops.append(Op(Do.RELEASE, row, "mamba", holders.get(x, x.owner), [x.slot], invented=silent))
-                free[x.slot] += 1
+            holders[move] = None if move.owner == TREE else holder_name(move.owner, serial // 2)
+            ops += slots[move.slot].start(move, holders[move.giver if move.owner == TREE else move])
+        elif move.owner != TREE and ((move.since, move.slot) in lost or (row != move.until and trail.shows_loss(move))):
+            ops.append(Op(Do.FINISH, row, "mamba", holders[move], invented=True))
+        elif move.owner == TREE or row != move.until or move.end not in HANDOVERS or not trail.follows_tree:
+            ops += slots[move.slot].end(move, holders.get(move, move.owner), row)
     return ops
 
 
-def _start(x: Tenancy, holders: dict[Tenancy, str | None], free: dict[int, int], cached: Counter[int]) -> Iterator[Op]:
-    row, ids = x.since, [x.slot]
-    if x.owner == TREE:
-        cached[x.slot] += 1
-        if x.giver is None and free[x.slot]:  # a checkpoint, drawn and inserted with no line
-            free[x.slot] -= 1
-            yield Op(Do.DRAW, row, "mamba", None, ids, invented=True)
-        if x.giver and cached[x.slot] > 1:  # the tree had it already, so the request's copy has nowhere to go
-            free[x.slot] += 1
-            yield Op(Do.RELEASE, row, "mamba", holders.get(x.giver), ids, invented=True)
-        else:
-            yield Op(Do.ANCHOR, row, "mamba", holders.get(x.giver) if x.giver else None, ids, invented=not x.giver)
-        return
-    if free[x.slot]:
-        free[x.slot] -= 1
-    else:  # the allocator can only have handed it out after a release that left no line
-        yield Op(Do.RELEASE, row, "mamba", None, ids, invented=True)
-    yield Op(Do.DRAW, row, "mamba", holders[x], ids, invented=not x.began.startswith(("alloc", "donate", "load")))
+@dataclass
+class _Slot:
+    """Where the operations so far have put a slot. After a fault it is in more than one place."""
+
+    free: int = 1
+    cached: Tenancy | None = None
+    doubled: bool = False
+
+    def start(self, x: Tenancy, holder: str | None) -> Iterator[Op]:
+        row, ids = x.since, [x.slot]
+        if self.cached and (x.owner == TREE or (self.doubled and not self.free)):
+            yield from self.end(self.cached, None, row)
+        if x.owner == TREE:
+            if x.giver is None and self.free:  # a checkpoint, drawn and inserted with no line
+                self.free -= 1
+                yield Op(Do.DRAW, row, "mamba", None, ids, invented=True)
+            self.cached = x
+            yield Op(Do.ANCHOR, row, "mamba", holder, ids, invented=x.giver is None)
+            return
+        if self.free:
+            self.free -= 1
+        else:  # the allocator can only have handed it out after a release that left no line
+            self.doubled = True
+            yield Op(Do.RELEASE, row, "mamba", None, ids, invented=True)
+        yield Op(Do.DRAW, row, "mamba", holder, ids, invented=not x.began.startswith(("alloc", "donate", "load")))
+
+    def end(self, x: Tenancy, holder: str | None, row: int) -> Iterator[Op]:
+        if x.owner != TREE:
+            self.free += 1
+            yield Op(
+                Do.RELEASE, row, "mamba", holder, [x.slot], invented=x.end in (None, SILENT, RESET) or row != x.until
+            )
+        elif self.cached is x:
+            self.free, self.cached = self.free + 1, None
+            yield Op(Do.EVICT, row, "mamba", ids=[x.slot], invented=True)
 
 
 @dataclass
@@ -104,7 +114,7 @@ def page_ops(boot: Boot, rank: str, tokens: int, page: int) -> Iterator[Op]:
             own = done.end // page - len(done.prefix)
             key = done.prefix + fresh(own)
             longest = max(longest, key, key=len)
-            yield Op(Do.INSERT, row, rid=done.name, key=key, count=own, invented=True)
+            yield Op(Do.INSERT, row, rid=done.name, key=key, pages=own, invented=True)
             yield Op(Do.RELEASE, row, rid=done.name, invented=True)
             yield from [Op(Do.UNLOCK, row, rid=done.name, key=done.prefix, invented=True)] * bool(done.prefix)
             yield Op(Do.FINISH, row, rid=done.name, invented=True)
@@ -116,5 +126,5 @@ def page_ops(boot: Boot, rank: str, tokens: int, page: int) -> Iterator[Op]:
                 request, held = _Request(holder_name(rid, -next(serials) - 1), prefix, start), len(prefix) * page
                 yield from [Op(Do.LOCK, row, rid=request.name, key=prefix, invented=True)] * bool(prefix)
             request.end = start + rows
-            yield Op(Do.DRAW, row, rid=request.name, count=new_pages(held, request.end - held, page))
+            yield Op(Do.DRAW, row, rid=request.name, pages=new_pages(held, request.end - held, page))
             running[rid if (rid, request.end) not in running else request.name, request.end] = request

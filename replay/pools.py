@@ -54,12 +54,9 @@ def balances(boot: Boot) -> list[Balance]:
             terms = {name: event[name] for name in TERMS if event[name] is not None}
             tree = census.get(event["rank"], {})
             protected = tree.get(CENSUS_PROTECTED.get(event["pool"], ""))
-            borrowed = "protected" not in terms and protected is not None
-            found.append(
-                Balance(
-                    event, terms | ({"protected": protected} if borrowed else {}), tree["row"] if borrowed else None
-                )
-            )
+            if borrowed := "protected" not in terms and protected is not None:
+                terms["protected"] = protected
+            found.append(Balance(event, terms, tree["row"] if borrowed else None))
     return found
 
 

@@ -9,9 +9,9 @@ import torch
 
 from kvforensics.parsers.errors import InputError
 from kvforensics.replay.analysis import Case
+from kvforensics.replay.calls import COUNTERS
 from kvforensics.replay.engine import Audit, Engine
 from kvforensics.replay.findings import Evidence, Finding
-from kvforensics.replay.ledger import COUNTERS
 from kvforensics.replay.names import camps, spell_ids, spell_ranks
 from kvforensics.replay.ops import Do, Op
 from kvforensics.replay.pools import balances
@@ -66,7 +66,8 @@ def reproduce(case: Case, make: Callable[[], Engine], until: Mapping[str, int] |
         if seen.bad and first_bad is None and (not finding or rank in finding.ranks):
             first_bad = boot.cite("first bad", own.ops[narrow(make, own.ops, *seen.bad)].row)
     runs = [seen.run for seen in observed.values()]
-    shown, reproduced = [], None
+    shown: list[str] = []
+    reproduced = None
     if finding and finding.kind == "divergence":
         reached = until is None or all(until.get(rank, -1) >= row for rank, row in anchors.items())
         reproduced, shown = _split(boot, finding, make(), observed, runs) if reached else (False, [])

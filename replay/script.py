@@ -14,6 +14,7 @@ from kvforensics.replay.plan import page_ops, slot_ops
 from kvforensics.replay.splits import members
 from kvforensics.replay.timeline import Boot
 from kvforensics.replay.traces import read_ledger, trace_rows
+from kvforensics.replay.trail import TREE
 
 STAND_IN_TOKENS = 1 << 20  # the KV pool of a log that lost its head
 MAX_IDLE_CHECKS = 8
@@ -74,13 +75,11 @@ def script(case: Case, rank: str, layout: Layout) -> Script:
     slots, steered = [], False
     if trail := case.trails.get(rank):
         leaks = [f for f in case.findings if (f.kind, f.pool) == ("leak", "mamba") and rank in f.ranks and f.rids]
-        lost = {
-            e.row: f.anchors[rank]
-            for f in leaks
-            for e in f.evidence
-            if (e.role, e.rank) == ("drawn", rank) and e.row is not None
-        }
-        steered = any(x.since in lost and not (x.until is None and trail.would_print(x)) for x in trail.tenancies)
+        drawn = ((f, e.row) for f in leaks for e in f.evidence if (e.role, e.rank) == ("drawn", rank))
+        lost = {(row or 0, slot): f.anchors[rank] for f, row in drawn for slot in f.slots}
+        steered = any(
+            (x.since, x.slot) in lost and x.owner != TREE and not trail.shows_loss(x) for x in trail.tenancies
+        )
         checks = boot.select(["ledger"], "row", "rank", "pool", "site").filter(rank=rank, pool="mamba", site="idle")
         idle = [row for row in checks["row"][:MAX_IDLE_CHECKS] if trail.capped is None or row < trail.capped]
         resumed = boot.select(["station"], "row", "rank", "rid", "source").filter(rank=rank).drop_nulls("source")

@@ -9,6 +9,8 @@ from typing import Any
 
 import polars as pl
 
+from kvforensics.parsers.schema import take, with_series
+from kvforensics.parsers.trace import with_text
 from kvforensics.replay.findings import Evidence, Finding
 from kvforensics.replay.names import axes, in_order
 
@@ -41,20 +43,24 @@ class Boot:
 
     def __init__(self, number: int, events: pl.DataFrame, lossy: bool = False) -> None:
         self.number, self.lossy = number, lossy
-        events = events.with_columns(row=pl.int_range(pl.len(), dtype=pl.Int64))
+        keys = events.select("kind", "rank", "name", "n", "fwd_ct", "seq", row=pl.int_range(pl.len(), dtype=pl.Int64))
         self._rows: dict[str, pl.Series] = {
-            key: part["row"] for (key,), part in events.select("kind", "row").partition_by("kind", as_dict=True).items()
+            key: part["row"] for (key,), part in keys.select("kind", "row").partition_by("kind", as_dict=True).items()
         }
-        self.events = events.with_columns(**self._positions())
+        self.events = with_series(events, **keys.select("row", **self._positions()).to_dict())
         self.traced = any(name.startswith("trace_") for name in self._rows)
-        summary = self.events.group_by("rank").agg(
-            first=pl.col("row").min(),
-            last=pl.col("row").max(),
-            last_time=pl.col("time").max(),
-            first_step=pl.col("step").min(),
-            last_step=pl.col("step").max(),
-            first_forward=pl.col("forward").min(),
-            last_forward=pl.col("forward").max(),
+        summary = (
+            self.events.select("rank", "row", "time", "step", "forward")
+            .group_by("rank")
+            .agg(
+                first=pl.col("row").min(),
+                last=pl.col("row").max(),
+                last_time=pl.col("time").max(),
+                first_step=pl.col("step").min(),
+                last_step=pl.col("step").max(),
+                first_forward=pl.col("forward").min(),
+                last_forward=pl.col("forward").max(),
+            )
         )
         self.spans = {rank: Span(*rest) for rank, *rest in summary.iter_rows() if rank}
         self.ranks = in_order(self.spans)
@@ -84,7 +90,7 @@ class Boot:
     def select(self, kinds: Iterable[str], *columns: str) -> pl.DataFrame:
         rows = [self._rows[name] for name in kinds if name in self._rows]
         frame = self.events.select(columns) if columns else self.events
-        return frame[pl.concat(rows).sort()] if rows else frame.clear()
+        return take(frame, pl.concat(rows).sort()) if rows else frame.clear()
 
     def by_rank(self, kinds: Iterable[str], *columns: str) -> dict[str, pl.DataFrame]:
         kinds = [name for name in kinds if name in self._rows]
@@ -96,7 +102,8 @@ class Boot:
         return self.select(kinds).to_dicts() if self.has(*kinds) else []
 
     def event(self, row: int) -> Event:
-        return self.events.row(row, named=True)
+        event = self.events.row(row, named=True)
+        return event if event["text"] is not None else with_text(self.events.slice(row, 1)).row(0, named=True)
 
     def cite(self, role: str, row: int) -> Evidence:
         event = self.event(row)
@@ -136,7 +143,7 @@ class Boot:
 
     @cached_property
     def file_ends(self) -> dict[str, datetime | None]:
-        return dict(self.events.group_by("file").agg(pl.col("time").max()).iter_rows())
+        return dict(self.events.select("file", "time").group_by("file").agg(pl.col("time").max()).iter_rows())
 
     def watched_until(self, rank: str) -> datetime | None:
         """The end of the file that holds a rank's last line: after it, silence means nothing."""

@@ -9,9 +9,10 @@ import polars as pl
 from kvforensics.replay import tracks as build
 from kvforensics.replay.admission import new_pages
 from kvforensics.replay.batches import Comparison
+from kvforensics.replay.calls import COUNTERS
 from kvforensics.replay.crash import Failure
 from kvforensics.replay.findings import PROVEN, SUSPECTED, Finding
-from kvforensics.replay.ledger import COUNTERS, Fault, Ledger
+from kvforensics.replay.ledger import Fault, Ledger
 from kvforensics.replay.names import UNITS, axes, camps, counted, in_order, spell_ids, spell_ranks
 from kvforensics.replay.ops import Op
 from kvforensics.replay.splits import members
@@ -54,8 +55,9 @@ def check_traces(boot: Boot, failed: list[Failure], tally: Tally) -> None:
         tally.findings += _unexplained(boot, ledger, tally)
         whole |= {rank} if ledger.whole else set()
     tally.findings += _over_admissions(boot)
-    batches = boot.by_rank(["trace_batch"], "time", "n", "name", "value", *COUNTERS)
-    for group in boot.groups:
+    compared = [group for group in boot.groups if len(group.ranks) > 1]
+    batches = boot.by_rank(["trace_batch"] * bool(compared), "time", "n", "name", "value", *COUNTERS)
+    for group in compared:
         if len(lines := group.only(batches)) > 1:
             _compare(group, lines, failed, tally)
     tally.blind_spots += _blind_spots(boot, rows_of, whole)

@@ -1,5 +1,7 @@
 """The sequences that ranks are compared on, built from the event table."""
 
+from typing import Any
+
 import polars as pl
 
 from kvforensics.replay.align import Track
@@ -17,8 +19,11 @@ def digest(*columns: str | pl.Expr) -> pl.Expr:
 def track(
     steps: pl.DataFrame, key: pl.Expr, content: pl.Expr, plan: pl.Expr = NOTHING, seat: pl.Expr = NOTHING
 ) -> Track:
-    columns = steps.select(k=key, r="row", t=pl.col("time").dt.epoch("ms"), c=content, p=plan, s=seat)
-    return Track(*(column.to_list() for column in columns.get_columns()))
+    columns = steps.select(
+        keys=key, rows="row", times=pl.col("time").dt.epoch("ms"), contents=content, plans=plan, seats=seat
+    )
+    lists: dict[str, Any] = columns.to_dict(as_series=False)
+    return Track(**lists)
 
 
 def ordered(steps: pl.DataFrame, *columns: str) -> Track:

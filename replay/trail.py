@@ -125,6 +125,11 @@ class Trail:
         keys = RELEASE_KEYS if tenancy.role != BUFFER else () if self.late else BUFFER_KEYS
         return not any((tenancy.owner, key) in self.spent for key in keys) and (self.whole or is_unique(tenancy.owner))
 
+    def shows_loss(self, tenancy: Tenancy) -> bool:
+        """Whether the trail alone says that a slot was never released."""
+        abandoned = tenancy.role == PROVISIONAL and tenancy.superseded and tenancy.tracked and self.late
+        return tenancy.until is None and bool(abandoned or self.would_print(tenancy))
+
     # Lines around the trail
 
     def _context(self, row: int, kind: str, rid: str | None, n: int, count: int | None, reqs: list[Any]) -> None:

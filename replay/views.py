@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 import polars as pl
 
 from kvforensics.replay.analysis import Case
-from kvforensics.replay.ledger import COUNTERS, Ledger
+from kvforensics.replay.calls import COUNTERS
+from kvforensics.replay.ledger import Ledger
 from kvforensics.replay.names import may_be_same
 from kvforensics.replay.pagetree import ROOT, PageNode, lineage, path
 from kvforensics.replay.splits import members
@@ -108,13 +110,13 @@ class Viewer:
         event = self.boot.event(row)
         place = {"file": event["file"], "line": event["line"], "time": event["time"], "step": event["step"]}
         facts = self._traced(rank, row) if rank in self._traces else self._logged(rank, row)
-        return View(rank, batch=event["forward"], **place, **facts)  # type: ignore[arg-type]
+        return View(rank, batch=event["forward"], **place, **facts)
 
     def _latest(self, rank: str, row: int, kinds: Container[str]) -> list[int]:
         own = (rows for (r, kind, _), rows in self._rows.items() if r == rank and kind in kinds)
         return sorted(rows[i - 1] for rows in own if (i := bisect_right(rows, row)))
 
-    def _logged(self, rank: str, row: int) -> dict[str, object]:
+    def _logged(self, rank: str, row: int) -> dict[str, Any]:
         holdings = []
         if trail := self.trails.get(rank):
             stopped = trail.capped is not None and trail.capped <= row
@@ -143,7 +145,7 @@ class Viewer:
         self._ledgers[rank] = (ledger.read(self.boot.events, rows.filter((rows > done) & (rows <= row))), row)
         return ledger
 
-    def _traced(self, rank: str, row: int) -> dict[str, object]:
+    def _traced(self, rank: str, row: int) -> dict[str, Any]:
         ledger = self.ledger(rank, row)
         holdings = [
             Holding(name, rid or "(unnamed)", tuple(sorted(ids)), self._lines[min(ids.values())])

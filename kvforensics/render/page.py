@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import textwrap
+from typing import Any
 
 import typer
 
@@ -28,8 +29,10 @@ class Page:
         )
 
     def _wrap(self, text: str, first: str, rest: str, most: int | None = None) -> list[str]:
-        options = {"initial_indent": first, "subsequent_indent": rest, "max_lines": most, "placeholder": " ..."}
-        return textwrap.wrap(safe(text), self.width, break_on_hyphens=False, **options)  # type: ignore[arg-type]
+        indents: dict[str, Any] = {"initial_indent": first, "subsequent_indent": rest}
+        return textwrap.wrap(
+            safe(text), self.width, break_on_hyphens=False, max_lines=most, placeholder=" ...", **indents
+        )
 
     def gap(self) -> None:
         self.lines += [""] if self.lines and self.lines[-1] else []

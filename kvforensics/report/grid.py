@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from kvforensics.parsers.trace import with_text
 from kvforensics.render import words
 from kvforensics.replay.analysis import Case
 from kvforensics.replay.findings import Finding
@@ -97,7 +98,9 @@ class Lines:
         return [self.index.setdefault(row, len(self.index)) for row in rows]
 
     def dump(self, case: Case) -> list[list[str]]:
-        chosen = case.boot.events.select("kind", "name", "file", "line", "time", "rank", "text")[list(self.index)]
+        chosen = with_text(case.boot.events[list(self.index)]).select(
+            "kind", "name", "file", "line", "time", "rank", "text"
+        )
         lines = []
         for kind, name, file, line, time, rank, text in chosen.iter_rows():
             what, place = name if kind == "station" else kind.removeprefix("trace_"), file.rpartition("/")[2]

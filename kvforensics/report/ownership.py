@@ -103,7 +103,8 @@ def tree_chart(case: Case, viewer: Viewer) -> dict[str, Any] | None:
         while tip in parents and tip not in keep and (len(keep) < MAX_NODES or node.tip in marked):
             keep.add(tip)
             tip = parents[tip]
-    listed, stack = [], [node for node in reversed(nodes) if node.parent not in parents and node.tip in keep]
+    listed: list[dict[str, Any]] = []
+    stack = [node for node in reversed(nodes) if node.parent not in parents and node.tip in keep]
     while stack and len(listed) < 4 * MAX_NODES:
         node = stack.pop()
         stack += [child for child in reversed(nodes) if child.parent == node.tip and child.tip in keep]

@@ -96,7 +96,7 @@ class ElasticBuffer(Buffer):
 
     def _by_block(self, ids: torch.Tensor) -> Sequence[tuple[torch.Tensor, torch.Tensor]]:
         numbers = ids // self.block
-        return [(self.mapped[n], numbers == n) for n in numbers.unique().tolist() if n in self.mapped]
+        return [(self.mapped[n], numbers == n) for n in set(numbers.tolist()) if n in self.mapped]
 
     def _store(self, ids: torch.Tensor, patterns: torch.Tensor) -> None:
         for memory, inside in self._by_block(ids):
