@@ -1,27 +1,30 @@
 """A real multi-rank SGLang server on CPU and on loopback, and traffic that makes it evict, chunk, retract and abort.
 
-usage: python server.py SPEC.json     (`serve` starts this in a network of its own)
+usage: python server.py FOLDER SPEC     (`serve` starts this in a network of its own)
 """
 
 import contextlib
+import fcntl
 import http.client
 import json
 import os
 import random
-import signal
+import socket
+import struct
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 
 SITE = Path(__file__).parent / "site"
-PORT = 30000
 FLAGS = (
-    f"--host 127.0.0.1 --port {PORT} --device cpu --attention-backend torch_native --load-format dummy "
+    "--host 127.0.0.1 --device cpu --attention-backend torch_native --load-format dummy "
     "--skip-tokenizer-init --context-length 400 --mem-fraction-static 0.5 --max-running-requests 6 "
     "--chunked-prefill-size 48 --max-total-tokens 384 --schedule-conservativeness 0.1 --random-seed 1"
 )
@@ -38,24 +41,37 @@ HYBRID = DENSE | {
     "shared_expert_intermediate_size": 64, "partial_rotary_factor": 0.5,
 }  # fmt: skip
 HYBRID_FLAGS = "--max-mamba-cache-size 18 --disable-overlap-schedule --mamba-radix-cache-strategy no_buffer"
-PLUGINS = ("hybrid_on_cpu", "planted_faults")
 # torch listens on every interface, and a killed server leaves files in /dev/shm.
-ISOLATED = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && exec "$@"'
+ISOLATED = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+ISOLATED += ["sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "-", sys.executable]
 
 
-def serve(folder, flags, hybrid=False, plant="", requests=40, record=True, env=None, rounds=0):
-    """Run one server to its end. `folder`/run gets its log and traces; returns what `main` wrote."""
-    spec = {"folder": str(folder), "flags": flags, "hybrid": hybrid, "plant": plant, "requests": requests}
-    spec |= {"record": record, "env": env or {}, "rounds": rounds}
-    (folder / "spec.json").write_text(json.dumps(spec))
-    unshare = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
-    command = [*unshare, "sh", "-c", ISOLATED, "-", sys.executable, __file__, str(folder / "spec.json")]
-    subprocess.run(command, check=True, timeout=900)
+@dataclass
+class Spec:
+    flags: str = ""
+    hybrid: bool = False
+    plant: str = ""  # see site/planted_faults.py
+    record: bool = True
+    package: str = "sglang"
+    port: int = 30000
+    env: dict = field(default_factory=dict)
+
+
+def serve(folder, spec):
+    """Run one server to its end. `folder` gets run/ (log and traces) and verdict.json; returns what `main` saw."""
+    subprocess.run([*ISOLATED, __file__, str(folder), json.dumps(asdict(spec))], check=True, timeout=900)
     return json.loads((folder / "result.json").read_text())
 
 
-def post(route, body):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", PORT, timeout=30)) as connection:
+def raise_loopback():
+    """In a new network namespace it is the only interface, and it is down."""
+    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
+    with socket.socket() as probe:
+        fcntl.ioctl(probe, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+
+
+def post(port, route, body):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
         try:
             connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
             return connection.getresponse().status
@@ -63,7 +79,7 @@ def post(route, body):
             return None
 
 
-def traffic(requests, seed=1, aborts=True):
+def traffic(port, requests, seed=1, aborts=True):
     """Prompts share prefixes and repeat. Returns how many were answered."""
     rng, down = random.Random(seed), threading.Event()
 
@@ -82,8 +98,8 @@ def traffic(requests, seed=1, aborts=True):
     def ask(numbered):
         number, body = numbered
         if aborts and number % 9 == 8:
-            threading.Timer(0.15, post, ("/abort_request", {"rid": body["rid"]})).start()
-        status = None if down.is_set() else post("/generate", body)
+            threading.Timer(0.15, post, (port, "/abort_request", {"rid": body["rid"]})).start()
+        status = None if down.is_set() else post(port, "/generate", body)
         if status is None:
             down.set()
         return status == 200
@@ -96,11 +112,16 @@ def environment(folder, spec):
     info = folder / "site" / "rig-0.dist-info"
     info.mkdir(parents=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: rig\nVersion: 0\n")
-    wanted = [name for name, on in zip(PLUGINS, (spec["hybrid"], spec["plant"]), strict=True) if on]
+    wanted = (
+        ["hybrid_on_cpu"] * spec.hybrid
+        + ["planted_faults"] * bool(spec.plant)
+        + ["watch_reads"] * ("WATCH" in spec.env)
+    )
+    one_core = version("sglang") == "0.5.14" and "--tp 2" not in spec.flags  # it counts TP ranks, and later ones all
     (info / "entry_points.txt").write_text("[sglang.srt.plugins]\n" + "".join(f"{n} = {n}:install\n" for n in wanted))
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     return inherited | {
-        "PYTHONPATH": f"{SITE}:{info.parent}",
+        "PYTHONPATH": f"{SITE}:{info.parent}:{folder}",
         "HOME": str(folder),
         "HF_HUB_OFFLINE": "1",
         "HOST_IP": "127.0.0.1",
@@ -109,25 +130,28 @@ def environment(folder, spec):
         "OMP_NUM_THREADS": "1",
         "TORCHDYNAMO_DISABLE": "1",
         "TRITON_INTERPRET": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": "0" if one_core or not spec.flags else "0|1",
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "4",  # admit too much, so that decoding must retract
-        "PLANT": spec["plant"],
+        "PLANT": spec.plant,
         "PLANT_TRUTH": str(folder),
-        **spec["env"],
+        **spec.env,
     }
 
 
-def main(spec):
-    folder = Path(spec["folder"])
+@contextlib.contextmanager
+def running(folder, spec):
+    """Yields the server's processes once it is ready, and ends exactly those."""
     (folder / "model").mkdir()
-    (folder / "model" / "config.json").write_text(json.dumps(HYBRID if spec["hybrid"] else DENSE))
-    flags = f"--model-path model {FLAGS} {HYBRID_FLAGS * spec['hybrid']} {spec['flags']}".split()
-    command = [sys.executable, "-m", "sglang.launch_server", *flags]
-    if spec["record"]:
-        command = [sys.executable, "-m", "kvforensics", "record", "-o", "run", "--json", "--", *command]
-    log, result = folder / "output.log", {"answered": 0, "seconds": []}
+    (folder / "model" / "config.json").write_text(json.dumps(HYBRID if spec.hybrid else DENSE))
+    flags = f"--model-path model --port {spec.port} {FLAGS} {HYBRID_FLAGS * spec.hybrid} {spec.flags}".split()
+    command = [sys.executable, "-m", f"{spec.package}.launch_server", *flags]
+    if spec.record:
+        options = ["-o", "run", "--json", "--sglang-package", spec.package]
+        command = [sys.executable, "-m", "kvforensics", "record", *options, "--", *command]
+    log = folder / "output.log"
     with log.open("wb") as errors, (folder / "verdict.json").open("wb") as verdict:
-        top = subprocess.Popen(command, cwd=folder, env=environment(folder, spec), stdout=verdict, stderr=errors)
+        top = psutil.Popen(command, cwd=folder, env=environment(folder, spec), stdout=verdict, stderr=errors)
     started = []
     try:
         deadline = time.monotonic() + 400
@@ -135,33 +159,35 @@ def main(spec):
             if top.poll() is not None or time.monotonic() > deadline:
                 sys.exit(f"the server did not start:\n{log.read_text(errors='replace')[-4000:]}")
             time.sleep(0.3)
-        started = psutil.Process(top.pid).children(recursive=True)
-        result["answered"] = traffic(spec["requests"])
-        for _ in range(spec["rounds"]):
-            post("/flush_cache", {})
-            began = time.perf_counter()
-            traffic(spec["requests"], aborts=False)
-            result["seconds"].append(time.perf_counter() - began)
-        time.sleep(1.5)  # the idle check runs
-        if not spec["plant"]:
-            post("/flush_cache", {})
-            result["answered"] += traffic(4, seed=2)
-            time.sleep(0.5)
-        top.send_signal(signal.SIGTERM)
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        started = top.children(recursive=True)
+        yield [top, *started]
+        with contextlib.suppress(psutil.Error):
+            top.terminate()
             top.wait(45)
     finally:
         with contextlib.suppress(psutil.Error):
-            started += psutil.Process(top.pid).children(recursive=True)
+            started += top.children(recursive=True)
         for process in started:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        try:
-            top.wait(30)
-        finally:
-            top.kill()
-    (folder / "result.json").write_text(json.dumps(result | {"exit": top.returncode}))
+        with contextlib.suppress(psutil.NoSuchProcess):
+            try:
+                top.wait(30)  # `record` now prints its verdict
+            except psutil.TimeoutExpired:
+                top.kill()
+
+
+def main(folder, spec):
+    raise_loopback()
+    with running(folder, spec):
+        answered = traffic(spec.port, 40)
+        time.sleep(1.5)  # the idle check runs
+        if not spec.plant:
+            post(spec.port, "/flush_cache", {})
+            answered += traffic(spec.port, 4, seed=2)
+            time.sleep(0.5)
+    (folder / "result.json").write_text(json.dumps({"answered": answered}))
 
 
 if __name__ == "__main__":
-    main(json.loads(Path(sys.argv[1]).read_text()))
+    main(Path(sys.argv[1]), Spec(**json.loads(sys.argv[2])))

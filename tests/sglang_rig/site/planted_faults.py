@@ -72,6 +72,12 @@ def make_room(cache, params, req):
     cache.evict(params)
 
 
+def swap_cache(original, scheduler):
+    """Not a fault: the tree becomes a class that nobody has seen."""
+    scheduler.tree_cache.__class__ = type("HomeMadeCache", (type(scheduler.tree_cache),), {})
+    return original(scheduler)
+
+
 def install():
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -85,5 +91,7 @@ def install():
     }
     for tree in ("radix_cache.RadixCache", "unified_radix_cache.UnifiedRadixCache"):
         hooks |= {f"mem_cache.{tree}.dec_lock_ref": plant.unlock, f"mem_cache.{tree}.match_prefix": plant.match}
+    if FAULT == "unknown_cache":
+        hooks["managers.scheduler.Scheduler.run_event_loop"] = swap_cache
     for path, hook in hooks.items():
         HookRegistry.register(f"sglang.srt.{path}", hook, HookType.AROUND)
