@@ -42,7 +42,7 @@ def write_log(path, megabytes, ranks=3):
                 return
 
 
-def trace_lines(tokens=200_000, running=16, prompt=64, output=96):
+def trace_lines(tokens, running=16, prompt=64, output=96):
     """The endless trace of a healthy rank: waves of requests that prefill, decode, are cached and are evicted."""
     free, cached, batches = deque(range(1, tokens + 1)), deque(), 0
     yield "begin", "version=1 sglang=1.0.1 cache=RadixCache"
@@ -86,9 +86,9 @@ def trace_lines(tokens=200_000, running=16, prompt=64, output=96):
             cached.append(pages)
 
 
-def write_trace(path, events):
+def write_trace(path, events, tokens=200_000):
     with open(path, "w") as trace:
-        for seq, (op, fields) in zip(range(1, events + 1), trace_lines(), strict=False):
+        for seq, (op, fields) in zip(range(1, events + 1), trace_lines(tokens), strict=False):
             if seq % 1000 == 1:
                 clock = stamp(seq // 1000)
             trace.write(f"[{clock}.{seq % 1000:03d} TP0] #KVT {op} seq={seq} {fields}\n")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -51,6 +52,8 @@ def _read(logs: list[str], formats: Path | None) -> "pl.DataFrame":
     from kvforensics.parsers.reader import read_events
     from kvforensics.parsers.sources import find_sources
 
+    # polars makes reads resume after a signal, which would leave a wait on standard input deaf to Ctrl-C.
+    signal.siginterrupt(signal.SIGINT, True)
     size = sum(os.path.getsize(source.path) for source in find_sources(logs) if os.path.isfile(source.path))
     if not sys.stderr.isatty() or (size < PROGRESS_BYTES and "-" not in logs):
         return read_events(logs, formats)

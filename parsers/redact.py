@@ -5,12 +5,12 @@ import polars as pl
 from kvforensics.parsers.patterns import native
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?"""
-_IS = r"""['"]?\s*[=:]\s*"""
+_IS = r"""\\*['"]?\s*[=:]\s*"""
 SECRETS = (
     rf"((?i:api[_-]key|password|secret|hf_token)(?:{_IS}| +))(?:{_QUOTED}|[^\s,)]+)",
     r"(Bearer +)\S+",
     # A batch line's `input_ids=3` is a count; only lists hold tokens.
-    rf"((?:input|output|token|fill|prompt)_ids\w*{_IS})(?:array\('\w', *|tensor\()?[\[(][\d\s,.\[\]-]*\)?",
+    rf"((?:input|output|token|fill|prompt)_ids\w*{_IS})(?:[\w.]+\((?:[^\d\[\]]{{3,9}})?)?[\[(][\d\s,.\[\]-]*\)?",
     rf"(\b(?:text|prompt){_IS})(?:\[(?:(?:{_QUOTED})[, ]*)*\]?|{_QUOTED})",
 )
 # The only server arguments that are kept: any other may name a secret or a private path.

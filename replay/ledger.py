@@ -55,6 +55,7 @@ class Ledger:
         self.holes = 0
         self.faults: list[Fault] = []
         self.mismatch: tuple[int, dict[str, tuple[int, int]]] | None = None  # row; counter -> (ledger's, server's)
+        self.tangled: int | None = None  # the row at which the tree took a page twice, so that tips name no one node
         self._confirmed = 0
         self._seq: int | None = None
         self._clear()
@@ -70,7 +71,7 @@ class Ledger:
 
     def read(self, events: pl.DataFrame, rows: pl.Series) -> "Ledger":
         """Apply these rows of the table."""
-        if self.mismatch or not len(rows):
+        if self.mismatch or self.tangled or not len(rows):
             return self
         for kind, pool, tip, state, hole, run, rids, ids, counters in calls(events, rows, self._seq):
             row, rid = run[0], rids[0]
@@ -90,6 +91,8 @@ class Ledger:
                 self._release(row, pool, rid, ids, kind == "trace_evict")
             elif kind == "trace_insert":
                 self._insert(row, rid, tip, ids, state)
+                if self.tangled:
+                    break
             elif kind == "trace_match" or kind == "trace_split":
                 if (node := self.tree.at(tip)) and self.ops is not None:
                     self.ops.append(Op(Do.MATCH, row, key=path(node)))
@@ -253,9 +256,10 @@ class Ledger:
     def _take(self, name: str, rid: str | None, ids: list[int]) -> str | None:
         """Ids leave a request for the tree. Returns who held them."""
         pool = self.pools[name]
-        holder = rid if not ids or ids[0] in pool.held.get(rid, ()) else pool.owner.get(ids[0])
-        mine = pool.held.get(holder) or {}
-        _discard(mine, ids)
+        known = [pool.owner[id_] for id_ in ids if id_ in pool.owner] if not self.whole else []
+        holder = rid if not ids or ids[0] in pool.held.get(rid, ()) else pool.owner.get(ids[0], next(iter(known), rid))
+        for other in {holder, *known}:  # after a cut, the first ids may have been drawn unseen
+            _discard(pool.held.get(other) or {}, ids)
         _discard(pool.owner, ids)
         return holder
 
@@ -263,13 +267,15 @@ class Ledger:
         node = self.tree.at(tip) or self._stand_in(row, tip)
         if pages:
             unseen = not self.whole and not all(page in self.pools["kv"].owner for page in pages)
-            holder = self._take("kv", rid, pages)
+            holder, before = self._take("kv", rid, pages), len(self.tree.node_of)
             node = self.tree.add(node, pages, row)
+            if len(self.tree.node_of) < before + len(pages):
+                self.tangled = row
             if self.ops is not None:
                 self.ops.append(Op(Do.INSERT, row, "kv", holder, pages, path(node), invented=unseen))
         if slot is not None:
             if slot not in self.pools["mamba"].owner and not self.whole:
-                self._emit(Op(Do.DRAW, row, "mamba", None, [slot], invented=True))
+                self._emit(Op(Do.DRAW, row, "mamba", rid, [slot], invented=True))
             holder = self._take("mamba", rid, [slot])
             node.slot, self.states[slot] = slot, (node, row)
             if self.ops is not None:

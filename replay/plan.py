@@ -14,11 +14,16 @@ END, START, AFTER = range(3)  # the order of the operations of one line
 
 
 def slot_ops(
-    trail: Trail, lost: Mapping[tuple[int, int], int], idle: list[int], copies: list[tuple[int, str, int]]
+    trail: Trail,
+    lost: Mapping[tuple[int, int], int],
+    idle: list[int],
+    copies: list[tuple[int, str, int]],
+    guarded: list[tuple[int, int]],
 ) -> list[Op]:
     """`lost` maps the first row and the slot of a tenancy that leaked to the row by which its request was gone.
 
-    `idle` are the rows of idle checks, and `copies` the (row, request, slot) of each resumed state.
+    `idle` are the rows of idle checks, and `copies` the (row, request, slot) of each resumed state. `guarded` is
+    the (row, slot) of each double free that the allocator's guard saw and the trail shows only half of.
     """
     moves: list[tuple[int, int, int, Tenancy | Op]] = []
     for serial, x in enumerate(trail.tenancies):
@@ -31,6 +36,7 @@ def slot_ops(
             moves.append((until, START if handing_on else END, 2 * serial + 1, x))
     moves += [(row, END, -1, Op(Do.RESET, row)) for row in trail.resets]
     moves += [(row, AFTER, 0, Op(Do.COPY, row, "mamba", rid, [slot])) for row, rid, slot in copies]
+    moves += [(row, AFTER, 0, Op(Do.RELEASE, row, "mamba", None, [slot], invented=True)) for row, slot in guarded]
     moves += [(row, AFTER, 0, Op(Do.CHECK, row, "mamba")) for row in idle]
     ops: list[Op] = []
     slots: dict[int, _Slot] = defaultdict(_Slot)
@@ -39,6 +45,8 @@ def slot_ops(
         if isinstance(move, Op):
             if move.do is Do.RESET:
                 slots.clear()
+            elif move.do is Do.RELEASE:
+                slots[move.ids[0]].free += 1
             ops += [move] if move.do is not Do.COPY or slots[move.ids[0]].cached else []
         elif serial % 2 == 0:
             holders[move] = None if move.owner == TREE else holder_name(move.owner, serial // 2)

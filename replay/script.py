@@ -1,5 +1,6 @@
 """What a replay runs: the pools' layout and each rank's operations, from a trace or from the slot trail."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from heapq import merge
 
@@ -84,9 +85,17 @@ def script(case: Case, rank: str, layout: Layout) -> Script:
         idle = [row for row in checks["row"][:MAX_IDLE_CHECKS] if trail.capped is None or row < trail.capped]
         resumed = boot.select(["station"], "row", "rank", "rid", "source").filter(rank=rank).drop_nulls("source")
         copies = [(row, rid, source[0]) for row, _, rid, source in resumed.iter_rows() if source]
-        slots = slot_ops(trail, lost, idle, copies)
+        slots = slot_ops(trail, lost, idle, copies, list(_half_seen(case, rank)))
     pages = page_ops(boot, rank, layout.kv, layout.page_size)
     return Script(list(merge(slots, pages, key=lambda op: op.row)), steered)
+
+
+def _half_seen(case: Case, rank: str) -> Iterator[tuple[int, int]]:
+    for found in case.findings:
+        cited = {e.role: e.row for e in found.evidence if e.rank == rank}
+        if found.kind == "double_free" and cited.get("guard") and not {"released", "again"} <= cited.keys():
+            slots = case.boot.event(cited["guard"] or 0)["slots"]
+            yield from ((found.anchors[rank], slot) for slot in slots if slot in found.slots)
 
 
 def split_batches(boot: Boot, finding: Finding) -> dict[str, list[tuple[str, int, int]]]:

@@ -114,6 +114,12 @@ def _finding(boot: Boot, ledger: Ledger, fault: Fault) -> Finding:
 
 def _unexplained(boot: Boot, ledger: Ledger, tally: Tally) -> Iterator[Finding]:
     """The server's counters left the ledger's. If their sum moved too, something was lost or doubled unseen."""
+    if ledger.tangled:
+        event = boot.event(ledger.tangled)
+        tally.blind_spots.append(
+            f"From {event['file']}:{event['line']} the tree of {event['rank']} holds a page twice, so later calls "
+            "cannot be placed; its ledger ends there."
+        )
     if ledger.mismatch is None:
         return
     row, off = ledger.mismatch

@@ -161,7 +161,7 @@ class Viewer:
             for f in ledger.lost
             if f.kind == "leak"
         ]
-        batches = self._batches.get(rank, pl.DataFrame({"row": []}))["row"]
+        batches = self._batches.get(rank, pl.DataFrame(schema={"row": pl.UInt32}))["row"]
         at = batches.filter(batches <= row)
         extents = {m.rid: m for m in members(self.boot.event(at[-1]))} if len(at) else {}
         requests = []

@@ -300,7 +300,10 @@ class Engine:
         return audit
 
     def corruption(self) -> list[str]:
-        """Reads that found another owner's pattern."""
+        """Reads that found another owner's pattern, once every live request has read its own back."""
+        for pool in self.pools.values():
+            for rid, row in pool.table.rows.items():
+                pool.buffer.read(list(row.cells), self._pattern(rid), self._pattern(rid))
         return [
             f"{self._who(reader)} read the {'state' if name == 'mamba' else 'data'} that {self._who(writer)} wrote in "
             f"{name} {NOUNS[name]} {id_}"

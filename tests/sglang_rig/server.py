@@ -183,6 +183,9 @@ def main(folder, spec):
         answered = traffic(spec.port, 40)
         time.sleep(1.5)  # the idle check runs
         if not spec.plant:
+            # Six prompts that fit together and outgrow the pool: this retracts whatever the timing.
+            long = {"max_new_tokens": 90, "temperature": 0, "ignore_eos": True}
+            post(spec.port, "/generate", {"input_ids": [[100 + i] * 8 for i in range(6)], "sampling_params": long})
             post(spec.port, "/flush_cache", {})
             answered += traffic(spec.port, 4, seed=2)
             time.sleep(0.5)

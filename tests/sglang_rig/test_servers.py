@@ -37,7 +37,7 @@ def test_a_healthy_server_gives_no_finding(name, tmp_path):
 
     events = kvforensics.read_events(tmp_path / "run")
     assert {"trace_evict", "trace_lock", "trace_idle", "trace_flush"} <= set(events["kind"])
-    assert "retraction" in events["kind"] or HEALTHY[name].hybrid
+    assert "retraction" in events["kind"]
     assert events.filter(kind="trace_batch", name="extend")["value"].str.contains(":[1-9][0-9]*:").any()
     assert set((tmp_path / "reads").read_text().splitlines()) == {"tolist on the writer"}
     for replay in replays(tmp_path):

@@ -1,0 +1,94 @@
+"""Whole commands, start-up included, beside their peers. Medians of interleaved runs."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from logs import write_log, write_trace
+
+COMMAND = str(Path(sys.executable).with_name("kvforensics"))
+SMALL = Path(__file__).parent.parent / "fixtures/stations/leak_on_every_rank.log"
+TRACE_EVENTS = 5_000_000
+# What people write today: it only extracts, and compares nothing.
+LOOP = r"""
+import re, sys
+bodies = (r"#924D station=(\S+) rid=(\S+) mamba_slot=\[(\d+)", r"#969N ADMIT slot=(\d+) fwd_ct=(\d+) bs=(\d+)",
+          r"Decode batch, #running-req: (\d+)")
+searches = [re.compile(r"\[([-\d]{10} [:\d]{8}) (PP\d+)\] " + body).search for body in bodies]
+found = []
+with open(sys.argv[1], errors="replace") as lines:
+    for line in lines:
+        for search in searches:
+            if hit := search(line):
+                found.append(hit.groups())
+                break
+"""
+
+
+def measure(commands, runs=3):
+    """`commands` maps a name to an exit code and a command. Prints and returns each one's seconds."""
+    results = {name: [] for name in commands}
+    for _ in range(runs):
+        for name, (code, *command) in commands.items():
+            start = time.perf_counter()
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+            _, status, usage = os.wait4(child.pid, 0)
+            results[name].append((time.perf_counter() - start, usage.ru_maxrss >> 10))
+            assert os.waitstatus_to_exitcode(status) == code, command
+    seconds = {name: statistics.median(wall for wall, _ in taken) for name, taken in results.items()}
+    for name, taken in results.items():
+        print(f"{name:32} {seconds[name]:6.2f} s {max(peak for _, peak in taken):6} MiB", flush=True)
+    return seconds
+
+
+def count_lines(path):
+    with open(path, "rb") as lines:
+        return sum(1 for _ in lines)
+
+
+def large_logs():
+    for name, megabytes, ranks in (
+        ("30.log", 30, 3),
+        ("300.log", 300, 3),
+        ("wide.log", 300, 64),
+        ("3000.log", 3000, 3),
+    ):
+        write_log(name, megabytes, ranks)
+    commands = {
+        "300 MB": (1, COMMAND, "300.log"),
+        "300 MB, Python loop": (0, sys.executable, "-c", LOOP, "300.log"),
+        "300 MB, 64 ranks": (1, COMMAND, "wide.log"),
+        "30 MB": (1, COMMAND, "30.log"),
+        "3 GB": (1, COMMAND, "3000.log"),
+        "300 MB, report": (0, COMMAND, "report", "300.log", "-o", "report.html", "--force"),
+        "300 MB, shrink": (0, COMMAND, "shrink", "300.log", "-o", "small.log", "--force"),
+    }
+    if shutil.which("lnav"):
+        commands["300 MB, lnav"] = (0, "lnav", "-n", "-c", ";SELECT count(*) FROM all_logs", "300.log")
+    took = measure(commands)
+    for peer in ("300 MB, Python loop", "300 MB, lnav", "30 MB"):
+        if peer in took:
+            print(f"300 MB against {peer}: {took['300 MB'] / took[peer]:.2f}")
+    print(f"3 GB against 300 MB: {took['3 GB'] / took['300 MB']:.2f}")
+    ratio = took["300 MB, 64 ranks"] / count_lines("wide.log") / (took["300 MB"] / count_lines("300.log"))
+    print(f"a line of 64 ranks against one of 3: {ratio:.2f}")
+    print(f"the report: {os.path.getsize('report.html') >> 10} KiB; the shrunk log: {count_lines('small.log')} lines")
+
+
+def main():
+    starting = {"import polars": (0, sys.executable, "-c", "import polars"), "--help": (0, COMMAND, "--help")}
+    measure(starting | {"a small log": (1, COMMAND, SMALL)}, 9)
+    large_logs()
+    write_trace("TP0.kvt", TRACE_EVENTS)
+    print(f"{TRACE_EVENTS / measure({'a trace': (0, COMMAND, 'TP0.kvt')})['a trace']:,.0f} events a second")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        main()

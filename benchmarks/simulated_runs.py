@@ -1,0 +1,40 @@
+"""Soundness on simulated runs. Needs tests/ on the path. Exits 1 on a false proof or a wrong blame.
+
+usage: simulated_runs.py [HEALTHY_RUNS [RUNS_FOR_EACH_FAULT]]
+"""
+
+import multiprocessing
+import os
+import sys
+from collections import Counter
+from itertools import product
+
+os.environ.setdefault("POLARS_MAX_THREADS", "1")  # there is a process for each core
+
+from simulator import FAULTS
+from soundness import judge_fault, judge_healthy
+
+OUTCOMES = ("proven", "suspected", "invisible", "missed")
+
+
+def main(healthy=10_000, planted=200):
+    wrong = 0
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        for cutting in (False, True) if healthy else ():
+            claims = pool.starmap(judge_healthy, product(range(healthy), [cutting]), 50)
+            counts = ", ".join(f"{claims.count(claim)} {claim}" for claim in ("proven", "suspected", "crash"))
+            seeds = {seed: claim for seed, claim in enumerate(claims) if claim}
+            print(f"{healthy} healthy runs, {'cut' if cutting else 'whole'}: {counts} {seeds or ''}", flush=True)
+            wrong += claims.count("proven")
+        print(f"{'fault':28}", *(f"{outcome:>9}" for outcome in (*OUTCOMES, "wrong")), " seeds to look at")
+        for fault in FAULTS if planted else ():
+            outcomes = pool.starmap(judge_fault, product(range(planted), [fault]), 10)
+            counts = Counter(outcome.split()[0] for outcome in outcomes)
+            seeds = [f"{seed}{'!' * (o != 'missed')}" for seed, o in enumerate(outcomes) if o not in OUTCOMES[:3]]
+            print(f"{fault:28}", *(f"{counts[outcome]:9}" for outcome in (*OUTCOMES, "wrong")), "", *seeds, flush=True)
+            wrong += counts["wrong"]
+    return wrong > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,86 @@
+"""The parts of `record` that need no SGLang. sglang_rig/ has the rest."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from support import FIXTURES, LEAK, run
+
+import kvforensics
+from kvforensics.recorder.callers import token
+
+WRITING = """
+import os, resource, signal, sys, time
+from kvforensics.recorder.writer import Writer, line
+{prepare}
+writer = Writer(sys.argv[1], "TP0", {cap})
+writer.put((time.time(), line, ("begin", " version=1")))
+for page in range(1, 2001):
+    writer.put((time.time(), line, ("draw", f" pool=kv rid=a ids={{page}} at=x.py:1")))
+while writer.queue and not writer.stopped or writer._lock.locked():
+    time.sleep(0.01)
+print("served on")
+{ending}
+"""
+
+
+def record(tmp_path, prepare="", cap=1 << 30, ending=""):
+    script, path = WRITING.format(prepare=prepare, cap=cap, ending=ending), tmp_path / "TP0.kvt"
+    result = subprocess.run([sys.executable, "-u", "-c", script, path], capture_output=True, text=True, check=False)
+    assert result.stdout == "served on\n"
+    return kvforensics.analyze(path).coverage, result.stderr
+
+
+def test_a_clean_exit_closes_the_trace(tmp_path):
+    coverage, _ = record(tmp_path)
+    assert (coverage.operations, coverage.blind_spots) == (2000, ())
+
+
+def test_a_killed_rank_keeps_what_was_queued_and_is_not_taken_for_whole(tmp_path):
+    coverage, _ = record(tmp_path, ending="os.kill(os.getpid(), signal.SIGKILL)")
+    assert coverage.operations == 2000 and "no closing line" in coverage.blind_spots[0]
+
+
+def test_the_size_cap_is_written_into_the_trace(tmp_path):
+    coverage, log = record(tmp_path, cap=1000)
+    assert "the size cap was reached" in coverage.blind_spots[0] and "the trace stops here" in log
+
+
+def test_a_full_disk_is_written_into_the_log(tmp_path):
+    coverage, log = record(tmp_path, prepare="resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))")
+    assert "File too large" in log
+    assert (coverage.malformed, "no closing line" in coverage.blind_spots[0]) == (0, True)
+
+
+@pytest.mark.parametrize("rid", ["a b", "x\n[2026] #KVT free", "a:1,b", "", "ends.", "é"])
+def test_a_clients_id_stays_one_word(rid):
+    assert token(rid) and not set(token(rid)) & set(" \n:,=")
+
+
+def test_a_package_without_the_hooks_is_reported_and_runs_on(tmp_path):
+    code = "from kvforensics.recorder.plugin import install; install(); print('served on')"
+    result = run("record", "-o", tmp_path, "--sglang-package", "json", "--", sys.executable, "-c", code)
+    assert result.returncode == 0
+    assert "nothing is recorded" in result.stderr and "served on" in result.stderr
+
+
+def test_record_keeps_the_log_passes_the_exit_code_and_ends_with_the_verdict(tmp_path):
+    result = run("record", "-o", tmp_path, "--json", "--", "sh", "-c", f"cat '{LEAK}'; exit 7")
+    assert (result.returncode, json.loads(result.stdout)["verdict"]) == (7, "defect")
+    assert (tmp_path / "server.log").read_bytes() == LEAK.read_bytes()
+    assert "--force" in run("record", "-o", tmp_path, "--", "true").stderr
+    healthy = FIXTURES / "stations/healthy_void.log"
+    assert run("record", "-o", tmp_path, "--force", "--", "cat", healthy).stdout.startswith("CLEAN")
+
+
+def test_record_passes_signals(tmp_path):
+    server = "trap 'exit 9' TERM; echo up; for i in $(seq 600); do sleep 0.1; done"
+    command = [sys.executable, "-m", "kvforensics", "record", "-o", tmp_path, "--", "sh", "-c", server]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as recording:
+        assert recording.stderr.readline() == b"up\n"
+        time.sleep(0.1)
+        recording.send_signal(signal.SIGTERM)
+        assert recording.wait(60) == 9

@@ -1,0 +1,161 @@
+"""The rules of evidence, as pairs: what shows a fault, and what only looks like one."""
+
+import pytest
+from support import BOOT, admit, extent, log, prefill, raises
+
+
+def one_rank(*lines, whole=True):
+    """`batch` stands for the next EXTENT."""
+    numbers = iter(range(1 if whole else 50, 999))
+    messages = (extent(next(numbers), ("z", 0, 8)) if line == "batch" else line for line in ("batch", *lines))
+    return log(*(f"TP0 | {message}" for message in messages))
+
+
+def kinds(analysis):
+    return [(finding.kind, finding.certainty) for finding in analysis.findings]
+
+
+ALIAS, SUSPECT = [("aliasing", "proven")], [("aliasing", "suspected")]
+TRAILS = {
+    "the first holder speaks again": (["alloc a 7", "alloc b 7", "free a 7"], ALIAS),
+    "the first holder never does": (["alloc a 7", "alloc b 7"], SUSPECT),
+    "the first holder was moved": (["alloc a 7", "alloc b 7", "free a 3"], []),
+    "its 2nd free is hidden": (["alloc a 3", "free a 3", "alloc a 7", "alloc b 7", "free b 7", "relinquish a 7"], []),
+    "a twin spent the key": (["alloc pdflip-24-10 3", "free pdflip-24-10 3", "alloc pdflip-24-10 7", "alloc b 7"], []),
+    "an eviction is silent": (["alloc a 7", "relinquish a 7", "alloc b 7", "free b 7"], []),
+    "a provisional slot may go in silence": (["alloc_cow a 7", "alloc b 7", "free b 7", "first_state a 7"], []),
+    "a batch was rolled back": (["alloc a 7", "mamba state slot pool exhausted occurrence=1", "alloc b 7"], []),
+    "a flush frees all": (["alloc a 7", "Reset HybridReqToTokenPool", "alloc b 7"], []),
+    "the tree backs up a live slot": (["alloc a 7", "batch", "backup node4 7", "batch", "free a 7"], ALIAS),
+    "the backup is part of the insert": (["alloc a 7", "batch", "backup node4 7", "relinquish a 7"], []),
+    "cached and then freed": (["alloc a 7", "relinquish a 7", "free a 7"], ALIAS),
+    "draws were hidden": (["alloc_cow a 7", "give_back a 7", "give_back a 7", "batch", "free a 7", "free b 2"], []),
+    "a donation was de-duplicated": (
+        ["alloc_pingpong a 1,2", "donate a 1 new=3", "batch", "backup node4 3", "batch", "free_pingpong a 3,2"], []),
+    "other buffer slots were released": (
+        ["alloc_pingpong a 27", "free_pingpong a 9 keep_idx=None buf=[9]"], [("leak", "suspected")]),
+    "no give_back before another slot": (
+        ["give_back c 1", "alloc_cow a 7", "batch", "first_state a 5"], [("leak", "suspected")]),
+    "held at the end": (["alloc a 7", "alloc_cow b 8"], []),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", TRAILS)
+def test_trail(name, analyze):
+    lines, wanted = TRAILS[name]
+    assert kinds(analyze(one_rank(*lines))) == wanted
+
+
+def test_spent_keys_are_unknown_without_the_start(analyze):
+    assert kinds(analyze(one_rank("alloc a 7", "alloc b 7", whole=False))) == []
+
+
+def idle_check(rank, slots):
+    full = "ValueError: pool memory leak detected! [full] total=9, available=9, evictable=0, withheld=0"
+    row = f"[mamba] total=30, available={30 - len(slots)}, evictable=0, withheld=0, leaked_mamba_pages={set(slots)}"
+    return log(*raises(rank, full, row))
+
+
+@pytest.mark.parametrize(
+    ("lines", "rids", "owner_certainty"),
+    [
+        (["alloc a 7"], ("a" * 12,), "proven"),
+        (["alloc_cow a 7"], ("a" * 12,), "suspected"),
+        (["alloc a 3", "free a 3", "alloc a 7"], ("a" * 12,), "suspected"),
+        (["alloc a 7", "free a 7"], (), None),
+        (["alloc a 7", "relinquish a 7"], (), None),
+        (["alloc a 7", "#924D CAP REACHED: 1 station event(s)"], (), None),
+    ],
+)
+def test_the_owner_of_a_leaked_slot(lines, rids, owner_certainty, analyze):
+    [found] = analyze(one_rank(*lines) + idle_check("TP0", [7])).findings
+    assert (found.certainty, found.slots, found.rids, found.owner_certainty) == ("proven", (7,), rids, owner_certainty)
+
+
+def test_a_slot_freed_again_after_another_request_drew_it(analyze):
+    guard = "#924 MAMBA SLOT DOUBLE FREE: slot(s) [7] are already on the free list"
+    text = one_rank("alloc_cow a 7", "give_back a 7", "alloc b 7", "free b 7", "free a 7", guard)
+    [found] = analyze(text).findings
+    assert (found.kind, found.detail, found.rids) == ("double_free", "recycled", ("a" * 12,))
+
+
+def test_the_switch_is_named_when_the_trail_is_off(analyze):
+    assert "SGLANG_MAMBA_SLOT_TRAIL=1" in analyze(log(f"TP0,TP1 | {extent(1)}")).coverage.blind_spots[0]
+
+
+def launched(ranks, n, rid, start=0, rows=8, fwd=None, slot=0):
+    return [
+        f"{ranks} | {extent(n, (rid, start, rows))}",
+        f"{ranks} | {admit(n - 1 if fwd is None else fwd, rid, rows, slot)}",
+    ]
+
+
+def details(analysis):
+    return [(finding.detail, finding.certainty) for finding in analysis.findings]
+
+
+@pytest.mark.parametrize(
+    ("other", "detail"),
+    [({"rid": "c"}, "rid"), ({"start": 4}, "start"), ({"rows": 4}, "width"), ({"slot": 1}, "microbatch")],
+)
+def test_splits(other, detail, analyze):
+    lines = [*launched("PP0,PP1", 1, "a"), *launched("PP0", 2, "b"), *launched("PP1", 2, **{"rid": "b"} | other)]
+    assert details(analyze(log(*lines))) == [(detail, "proven")]
+
+
+def test_a_plan_discarded_on_one_stage_offsets_nothing(analyze):
+    void = [f"PP1 | {extent(2, ('x', 0, 5))}", "PP1 | #797d PP-ADMISSION own pass voided on slot 1: x"]
+    analysis = analyze(
+        log(*launched("PP0,PP1", 1, "a"), *void, *launched("PP0", 2, "b"), *launched("PP1", 3, "b", fwd=1))
+    )
+    assert (analysis.verdict, analysis.coverage.steps_agreed) == ("clean", 2)
+
+
+def test_a_pass_launched_upstream_and_dropped_is_realigned(analyze):
+    void = [*launched("PP0", 2, "x"), f"PP1 | {extent(2, ('x', 0, 8))}", "PP1 | #797d PP-ADMISSION own pass voided"]
+    after = [
+        line
+        for n, rid in enumerate("bcde", 3)
+        for line in (*launched("PP0", n, rid), *launched("PP1", n, rid, fwd=n - 2))
+    ]
+    assert analyze(log(*launched("PP0,PP1", 1, "a"), *void, *after)).verdict == "clean"
+
+
+@pytest.mark.parametrize(
+    ("ending", "wanted"),
+    [
+        (["PP1 +30 | alive"], []),
+        (["PP1 +90 | alive"], [("missing_batch", "suspected")]),
+        ([*raises("PP1", "KeyError: 1"), "PP0 +90 | alive"], []),
+    ],
+)
+def test_a_step_that_a_rank_lacks(ending, wanted, analyze):
+    assert details(analyze(log(*launched("PP0,PP1", 1, "a"), *launched("PP0", 2, "b"), *ending))) == wanted
+
+
+def test_a_rank_that_goes_on_proves_the_batch_missing(analyze):
+    ours = [f"PP0 | {prefill(tokens)}" for tokens in range(1, 9)]
+    theirs = [f"PP1 | {prefill(tokens)}" for tokens in range(1, 9) if tokens != 3]
+    assert details(analyze(log(f"PP0,PP1 | {BOOT}", *ours, *theirs))) == [("missing_batch", "proven")]
+
+
+def test_stock_stages_line_up_in_mid_stream(analyze):
+    ours = [f"PP0 | {prefill(tokens)}" for tokens in range(5, 20)]
+    theirs = [
+        f"PP1 | {prefill(tokens, cached=tokens == 15)}".replace("False", "0").replace("True", "4")
+        for tokens in range(1, 17)
+    ]
+    assert analyze(log(*ours, *theirs[:-2])).verdict == "clean"
+    assert details(analyze(log(*ours, *theirs))) == [("start", "proven")]
+
+
+def test_dp_replicas_are_never_compared(analyze):
+    lines = [f"DP0 PP0,DP0 PP1 | {prefill(5)}", f"DP1 PP0,DP1 PP1 | {prefill(9)}"]
+    assert analyze(log(f"DP0 PP0 | {BOOT}", *lines)).verdict == "clean"
+
+
+def test_a_request_queued_on_followers_only_comes_before_the_split(analyze):
+    probe = "PP1 | #969C READMIT-PREFETCH n=1 rid=HEALTH_C population=queue verdict=issued"
+    agreed = [line for n in range(2, 9) for line in launched("PP0,PP1", n, "a", start=8 * n)]
+    text = log(*launched("PP0,PP1", 1, "a"), probe, *agreed, *launched("PP0", 9, "b"), *launched("PP1", 9, "c"))
+    assert [(f.rids[0], f.caused_by) for f in analyze(text).findings] == [("HEALTH_C", None), ("b" * 8, 0)]

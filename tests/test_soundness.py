@@ -1,0 +1,40 @@
+"""Properties on simulated runs. `make bench` runs the first two on thousands of seeds."""
+
+import pytest
+from simulator import FAULTS, simulate
+from soundness import judge_fault, judge_healthy
+from support import gist
+
+import kvforensics
+from kvforensics.output import export
+
+# Each of these once gave a false finding.
+HARD_SEEDS = (16, 54, 70, 108, 186, 210, 225, 269, 300)
+
+
+@pytest.mark.parametrize("cutting", [False, True])
+def test_healthy_runs_give_no_finding(cutting):
+    assert {judge_healthy(seed, cutting) for seed in (*range(60), *HARD_SEEDS)} == {None}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_found_and_never_wrongly_blamed(fault):
+    outcomes = [judge_fault(seed, fault) for seed in range(1, 6)]
+    assert not any(outcome.startswith("wrong") for outcome in outcomes)
+    assert sum(outcome in ("proven", "suspected") for outcome in outcomes) >= 3
+
+
+@pytest.mark.parametrize(("seed", "fault"), list(enumerate([None, *FAULTS])))
+def test_the_result_depends_on_nothing_but_the_lines(seed, fault, write, tmp_path):
+    simulated = simulate(seed, fault)
+    path = write(simulated.text())
+    events = kvforensics.read_events(path)
+    analysis = kvforensics.analyze(events)
+    assert kvforensics.analyze(kvforensics.read_events(path, chunk_bytes=5000)) == analysis
+    export(events, tmp_path / "events.parquet", is_event_table=True)
+    assert kvforensics.analyze(tmp_path / "events.parquet") == analysis
+    assert gist(kvforensics.analyze(write(simulated.text(shuffle=seed), "shuffled.log"))) == gist(analysis)
+
+    replay = kvforensics.reproduce(events, device="cpu").replay
+    assert replay.reproduced is not False
+    assert analysis.findings or not any(rank.faults for rank in replay.ranks)
