@@ -14,7 +14,7 @@ os.environ.setdefault("POLARS_MAX_THREADS", "1")  # there is a process for each 
 from simulator import FAULTS
 from soundness import judge_fault, judge_healthy
 
-OUTCOMES = ("proven", "suspected", "invisible", "missed")
+OUTCOMES = ("proven", "suspected", "invisible", "last_step", "missed")
 
 
 def main(healthy=10_000, planted=200):
@@ -30,7 +30,7 @@ def main(healthy=10_000, planted=200):
         for fault in FAULTS if planted else ():
             outcomes = pool.starmap(judge_fault, product(range(planted), [fault]), 10)
             counts = Counter(outcome.split()[0] for outcome in outcomes)
-            seeds = [f"{seed}{'!' * (o != 'missed')}" for seed, o in enumerate(outcomes) if o not in OUTCOMES[:3]]
+            seeds = [f"{seed}{'!' * (o != 'missed')}" for seed, o in enumerate(outcomes) if o not in OUTCOMES[:-1]]
             print(f"{fault:28}", *(f"{counts[outcome]:9}" for outcome in (*OUTCOMES, "wrong")), "", *seeds, flush=True)
             wrong += counts["wrong"]
     return wrong > 0

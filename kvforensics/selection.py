@@ -95,10 +95,11 @@ def _bound(events: pl.DataFrame, when: str, lower: bool, boot: int | None) -> pl
 
 
 def count(events: pl.DataFrame, ranks: Sequence[str], kinds: Sequence[str]) -> pl.DataFrame:
-    """One row for each kind and one column for each rank. A zero is a result too."""
+    """One row for each kind and one column for each rank. A zero is a result too; those rows come last."""
     known = [name for name in dict.fromkeys([*KINDS, *events["kind"].unique().sort()]) if name not in NOT_EVENTS]
     counts = {(k, r): n for k, r, n in events.group_by("kind", "rank").len().iter_rows()}
     known = [name for name in known if not kinds or name in kinds or any(k == name for k, _ in counts)]
+    known.sort(key=lambda name: all(k != name for k, _ in counts))
     columns = {rank or "no rank": [counts.get((name, rank), 0) for name in known] for rank in (*ranks, None)}
     return pl.DataFrame({"kind": known, **columns})
 

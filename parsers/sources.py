@@ -80,7 +80,8 @@ class Source:
 
     def _valid(self, chunk: bytes) -> bytes:
         valid = chunk.replace(b"\0", b"") if b"\0" in chunk else chunk
-        valid = valid if valid.isascii() else valid.decode(errors="replace").replace("\ufeff", "").encode()
+        if not valid.isascii():  # a BOM in mid-file comes from `cat`, and a no-break space from a web page
+            valid = valid.decode(errors="replace").replace("\ufeff", "").replace("\xa0", " ").encode()
         self.is_verbatim &= len(valid) == len(chunk)
         return valid
 

@@ -91,11 +91,11 @@ def script(case: Case, rank: str, layout: Layout) -> Script:
 
 
 def _half_seen(case: Case, rank: str) -> Iterator[tuple[int, int]]:
+    shown = {x.slot for x in case.trails[rank].tenancies if x.stale}
     for found in case.findings:
-        cited = {e.role: e.row for e in found.evidence if e.rank == rank}
-        if found.kind == "double_free" and cited.get("guard") and not {"released", "again"} <= cited.keys():
-            slots = case.boot.event(cited["guard"] or 0)["slots"]
-            yield from ((found.anchors[rank], slot) for slot in slots if slot in found.slots)
+        for guard in (e.row for e in found.evidence if (e.role, e.rank) == ("guard", rank) and e.row):
+            slots = case.boot.event(guard)["slots"]
+            yield from ((found.anchors[rank], slot) for slot in slots if slot in found.slots and slot not in shown)
 
 
 def split_batches(boot: Boot, finding: Finding) -> dict[str, list[tuple[str, int, int]]]:

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import io
+import random
 import re
 import sys
 import tempfile
@@ -55,6 +56,17 @@ def exercise(data):
     return analysis.verdict
 
 
+def mutate(data, limit, seed):
+    """Most faults lie behind the parser, so whole lines and numbers change more often than bytes."""
+    rng, lines = random.Random(seed), data.splitlines(True) or [b""]
+    for _ in range(rng.randint(1, 6)):
+        at, other = rng.randrange(len(lines)), rng.choice(rng.choice((data or b" ", *SEEDS[-8:])).splitlines(True))
+        number = rng.choice((b"0", b"1", b"2", b"7", b"-1", b"999", b"None", b""))
+        renumbered = re.sub(rb"(?<=[=\[ P])\d+(?![-:\d])", lambda m, n=number: rng.choice((n, m[0], m[0])), lines[at])
+        lines[at] = rng.choice((b"", lines[at] + other, renumbered, atheris.Mutate(lines[at], len(lines[at]) + 9)))
+    return b"".join(lines)[:limit]
+
+
 if __name__ == "__main__":
     import atheris
 
@@ -66,5 +78,5 @@ if __name__ == "__main__":
                     atheris.instrument_func(function)
     for number, seed in enumerate(SEEDS):
         Path(sys.argv[1], f"seed{number}").write_bytes(seed)
-    atheris.Setup(sys.argv, exercise)
+    atheris.Setup(sys.argv, exercise, custom_mutator=mutate)
     atheris.Fuzz()

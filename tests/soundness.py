@@ -53,10 +53,14 @@ def misblames(finding, truth):
 
 
 def judge_fault(seed, fault):
-    """proven, suspected, missed, invisible (missed, and the log holds no sign), or what was wrongly blamed."""
+    """proven, suspected, what was wrongly blamed, or a kind of miss.
+
+    `invisible`: the log holds no sign. `last_step`: its only sign is in the log's last step, where it looks like lag.
+    """
     run = simulate(seed, fault)
     findings = analyze_text(run.text()).findings
     if wrong := next(filter(None, (misblames(finding, run.truth) for finding in findings)), None):
         return f"wrong {wrong}"
     right = {finding.certainty for finding in findings if finding.kind in run.truth.kinds}
-    return next((c for c in ("proven", "suspected") if c in right), "missed" if run.truth.visible else "invisible")
+    miss = "invisible" if not run.truth.visible else "last_step" if run.truth.signs == {"last_step"} else "missed"
+    return next((c for c in ("proven", "suspected") if c in right), miss)

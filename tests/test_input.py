@@ -53,6 +53,7 @@ KEEP_NUMBERS = {
     "progress bar": TEXT.replace("[2026-09-04 21:18:57", "\r 40%|##  | 2/5 [00:01<00:02][2026-09-04 21:18:57"),
     "colour": re.sub(r"(?m)^(.+)$", "\x1b[31m\\1\x1b[0m", TEXT),
     "no dates": TEXT.replace("2026-09-04 ", ""),
+    "no-break spaces": TEXT.replace(" ", "\xa0"),
     "crlf": TEXT.replace("\n", "\r\n"),
     "trailing spaces": TEXT.replace("\n", "  \n"),
     "no last line end": TEXT.rstrip(),

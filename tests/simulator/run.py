@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import chain, count, product
 from types import SimpleNamespace
 
 from .faults import CATALOGUE
@@ -18,7 +18,7 @@ class Truth:
     rids: frozenset[str]  # `culprits`, and those that later shared a slot or were in a batch that split
     visible: bool  # whether `signs` has anything
     culprits: frozenset[str]  # the requests that the fault itself struck
-    signs: frozenset[str]  # of: ledger, guard, failure, negative_usage, difference, both_tenancies
+    signs: frozenset[str]  # of: ledger, guard, failure, negative_usage, difference, last_step, both_tenancies
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,9 @@ def truth_of(group):
     targets = group.targets
     healthy = [rank for rank in group.ranks if rank not in targets]
     signs = set().union(*(rank.out.signs for rank in group.ranks))
-    if any(printed_differently(bad.out, good.out) for bad in targets for good in healthy):
-        signs.add("difference")
+    for bad, good in product(targets, healthy):
+        last = min(bad.out.step, good.out.step)
+        signs |= {"difference" if step < last else "last_step" for step in steps_that_differ(bad.out, good.out)}
     if any({(a, slot), (b, slot)} <= rank.out.shown for rank in targets for slot, a, b in rank.overlaps):
         signs.add("both_tenancies")
     culprits = frozenset().union(*(rank.culprits for rank in targets))
@@ -84,9 +85,8 @@ def truth_of(group):
     )
 
 
-def printed_differently(ours, theirs):
+def steps_that_differ(ours, theirs):
     for key in ours.compared.keys() | theirs.compared.keys():
         a, b = ours.compared.get(key, []), theirs.compared.get(key, [])
         if a != b and a is not None and b is not None:
-            return True
-    return False
+            yield key[0]
