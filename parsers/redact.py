@@ -6,12 +6,16 @@ from kvforensics.parsers.patterns import native
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?"""
 _IS = r"""\\*['"]?\s*[=:]\s*"""
+_NEXT = r"""(?:['"],)? +"""  # in a command line, or a list of its words
+_VALUE = rf"(?:\[withheld\]|{_QUOTED}|[^\s,)]+)"
 SECRETS = (
-    rf"((?i:api[_-]key|password|secret|hf_token)(?:{_IS}| +))(?:{_QUOTED}|[^\s,)]+)",
+    rf"((?i:api[_-]key|password|secret(?:_\w*key)?|(?:hf|access|auth)[_-]token)(?:{_IS}|{_NEXT})){_VALUE}",
+    rf"(\btoken=)(?:{_QUOTED})",
+    r"(://[^\s:/@]*:)[^\s/]*@",
     r"(Bearer +)\S+",
     # A batch line's `input_ids=3` is a count; only lists hold tokens.
-    rf"((?:input|output|token|fill|prompt)_ids\w*{_IS})(?:[\w.]+\((?:[^\d\[\]]{{3,9}})?)?[\[(][\d\s,.\[\]-]*\)?",
-    rf"(\b(?:text|prompt){_IS})(?:\[(?:(?:{_QUOTED})[, ]*)*\]?|{_QUOTED})",
+    rf"((?:input|output|token|fill|prompt)_ids\w*{_IS})(?:[\w.]+\((?:[^\d\[\]]{{3,9}})?)?[\[(][\s\[-]*\d[\d\s,.\[\]-]*\)?",
+    rf"((?:\b|_)(?:text|prompt|content){_IS})(?:\[(?:(?:{_QUOTED})[, ]*)+\]?|{_QUOTED})",
 )
 # The only server arguments that are kept: any other may name a secret or a private path.
 SERVER_ARGS = (
