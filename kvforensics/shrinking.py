@@ -32,6 +32,7 @@ RECORDS = (
     "error",
     "ledger",
     "tree_census",
+    "watchdog",
     "dump",
     "dump_batch",
     "alloc_failed",

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import pairwise
 from typing import Any
 
 import polars as pl
@@ -14,7 +15,8 @@ MAX_RANKS = 4096
 MAX_RANK_INDEX = 65535
 ROTATION_GAP = timedelta(seconds=60)
 STARTUP_GAP = timedelta(minutes=10)  # nodes of one server may print their lines this far apart
-SERVING = ("station", "extent", "admit", "prefill", "decode", "exception", "watchdog", "child_died", "trace_batch")
+SERVING = ("station", "extent", "admit", "prefill", "decode", "exception", "watchdog", "child_died", "shutdown",
+           "trace_batch")  # fmt: skip
 COUNTERS = {"extent": "n", "admit": "fwd_ct"}
 kind, rank, row = pl.col("kind"), pl.col("rank"), pl.col("row")
 
@@ -25,10 +27,12 @@ class Run:
 
     file: str
     origin: str
+    part: int  # of a file that `cat` made of several
     number: int
     ranks: set[str]
     start: datetime | None
     end: datetime | None
+    served: datetime | None  # when it began to
     role: str | None  # prefill or decode
     traced: bool
     booted: bool
@@ -37,6 +41,10 @@ class Run:
         if not (self.start and self.end and other.start and other.end):
             return True
         return self.start - other.end <= gap and other.start - self.end <= gap
+
+    @property
+    def stream(self) -> tuple[str, str, int]:
+        return self.file, self.origin, self.part
 
     @property
     def axes(self) -> set[str]:
@@ -49,11 +57,11 @@ def assign_boots(events: pl.DataFrame) -> pl.DataFrame:
     keys = events.select("file", "origin", "rank", "kind", "time", "n", "fwd_ct", "index", "name").with_row_index("row")
     number = pl.zeros(events.height, pl.UInt32, eager=True)
     runs: list[Run] = []
-    for (file, origin), stream in _streams(keys).items():
-        cuts = pl.Series(_restarts(stream), dtype=pl.UInt32)
-        stream = stream.with_columns(run=cuts.search_sorted(stream["row"], side="right") + len(runs))
-        number.scatter(stream["row"], stream["run"])
-        runs += _describe(stream, file, origin)
+    for (file, origin), whole in _streams(keys).items():
+        for part, (stream, cuts) in enumerate(_parts(whole)):
+            run = pl.Series(cuts, dtype=pl.UInt32).search_sorted(stream["row"], side="right") + len(runs)
+            number.scatter(stream["row"], run)
+            runs += _describe(stream.with_columns(run=run), file, origin, part)
     boots = _join(runs)
     boot_of = {run.number: i for i, boot in enumerate(boots, 1) for run in boot}
 
@@ -81,6 +89,22 @@ def _streams(keys: pl.DataFrame) -> dict[tuple[Any, ...], pl.DataFrame]:
     if keys["file"].n_unique() == keys["origin"].n_unique() == 1:
         return {(keys["file"][0], keys["origin"][0]): keys}
     return keys.partition_by("file", "origin", as_dict=True)
+
+
+def _parts(stream: pl.DataFrame) -> list[tuple[pl.DataFrame, list[int]]]:
+    """The stream and its restarts, split where the clock falls back as one set of ranks gives way to another."""
+    if not (cuts := _restarts(stream)):
+        return [(stream, cuts)]
+    stream = stream.with_columns(at=pl.int_range(pl.len()))
+    spans = stream.filter(rank != "").group_by("rank").agg(first=pl.col("at").min(), last=pl.col("at").max())
+    starts, reached = [0], None
+    for _, first, last in spans.sort("first").iter_rows():
+        if reached is not None and reached < first:
+            between = stream.slice(reached, first - reached + 1)
+            starts += between.filter(pl.col("time").diff() < timedelta(seconds=-1))["at"].head(1).to_list()
+        reached = max(last, reached or 0)
+    parts = (stream.slice(a, b - a) for a, b in pairwise([*starts, stream.height]))
+    return [(part, _restarts(part)) for part in parts]
 
 
 def _refuse_absurd_ranks(labels: list[str]) -> None:
@@ -117,29 +141,32 @@ def _restarts(stream: pl.DataFrame) -> list[int]:
     return cuts
 
 
-def _describe(stream: pl.DataFrame, file: str, origin: str) -> list[Run]:
+def _describe(stream: pl.DataFrame, file: str, origin: str, part: int) -> list[Run]:
     summary = stream.group_by("run").agg(
         ranks=rank.unique().drop_nulls().cast(pl.String),
         start=pl.col("time").min(),
         end=pl.col("time").max(),
+        served=pl.col("time").filter(kind.is_in(SERVING)).min(),
         role=pl.col("name").filter(kind == "server_args").first(),
         kinds=kind.unique().cast(pl.String),
     )
     by_name = {"P": "prefill", "D": "decode"}
-    named = next((by_name[part] for part in file.rpartition("/")[2].split(".")[1:] if part in by_name), None)
+    named = next((by_name[word] for word in file.rpartition("/")[2].split(".")[1:] if word in by_name), None)
     return [
         Run(
             file,
             origin,
+            part,
             number,
             set(ranks) - {""},
             start,
             end,
+            served,
             role or named,
             traced=any(k.startswith("trace_") for k in kinds),
             booted=bool({"server_args", "pool_size", "trace_begin"} & set(kinds)),
         )
-        for number, ranks, start, end, role, kinds in summary.sort("run").iter_rows()
+        for number, ranks, start, end, served, role, kinds in summary.sort("run").iter_rows()
     ]
 
 
@@ -158,7 +185,7 @@ def _join(runs: list[Run]) -> list[list[Run]]:
 
 
 def _belongs(run: Run, boot: list[Run], runs: list[Run]) -> bool:
-    if any((run.file, run.origin) == (other.file, other.origin) for other in boot):
+    if any(run.stream == other.stream for other in boot):
         return False
     if any(run.role and other.role and run.role != other.role for other in boot):
         return False
@@ -175,13 +202,15 @@ def _belongs(run: Run, boot: list[Run], runs: list[Run]) -> bool:
         return rotated and not run.booted and not run.traced and run.origin == same[0].origin
     if not run.traced and any(_has_twin(member, runs) for member in (run, *boot)):
         return False
+    if run.booted and run.start and all(other.served and run.start - other.served > ROTATION_GAP for other in boot):
+        return False  # a server cannot serve before all its nodes have started
     return any(run.overlaps(other, STARTUP_GAP if run.booted and other.booted else ROTATION_GAP) for other in boot)
 
 
 def _has_twin(run: Run, runs: list[Run]) -> bool:
     """Whether another server with these labels ran at the same time, so that labels cannot say who belongs to whom."""
     return any(
-        (other.file, other.origin) != (run.file, run.origin)
+        other.stream != run.stream
         and other.ranks & run.ranks
         and other.traced == run.traced
         and other.role == run.role

@@ -80,17 +80,22 @@ def sniff(head: bytes, starts_record: Callable[[str], bool]) -> Dialect:
         matches = [re.match(LOOSE_PREFIX, line) for line in lines]
     records = [match for match in matches if match]
     shapes = Counter(_shape(lead) for match in records if (lead := match["lead"]))
-    wrapped = 2 * shapes.total() > len(records)
+    # Under a wrapper that is a timestamp, even a traceback's lines look like records.
+    doubled = any(prefix.match(match["lead"]) for match in records) and not any(
+        match["tags"] for match in records if not match["lead"]
+    )
+    stamped = doubled and 10 * len(records) >= 9 * sum(map(bool, lines))
+    wrapped = stamped or 2 * shapes.total() > len(records)
     learnt = sorted((shape for shape, _ in shapes.most_common(MAX_SHAPES)), key=len, reverse=True)
     return Dialect(
         cri=any(re.match(CRI_PARTIAL.replace("P ", "[FP] "), line) for line in lines[:5]),
         wrapper="|".join(learnt) if wrapped else None,
-        stamped=wrapped and 2 * sum(bool(prefix.match(match["lead"])) for match in records) > len(records),
+        stamped=stamped or 2 * sum(bool(prefix.match(match["lead"])) for match in records) > len(records),
         loose=loose,
         trace=bool(lines) and all("] #KVT " in line for line in lines),
         prefix_width=max((m.start("text") for m in records if not m["lead"]), default=0),
         ray=" pid=" in text,
-        newest_first=_descends(records),
+        newest_first=_descends(records, lines),
         width=_wrap_width(lines, matches, starts_record),
     )
 
@@ -107,8 +112,8 @@ def _shape(lead: str) -> str:
     return shape + (" ?" if lead.endswith(" ") else "")
 
 
-def _descends(records: list[re.Match[str]]) -> bool:
-    """Ranks lag behind each other, but one rank's clock runs one way."""
+def _descends(records: list[re.Match[str]], lines: list[str]) -> bool:
+    """Ranks lag behind each other, but one rank's clock runs one way. So does a wrapper's, if no rank speaks twice."""
     last: dict[str | None, str] = {}
     votes: Counter[bool] = Counter()
     for match in records:
@@ -117,6 +122,9 @@ def _descends(records: list[re.Match[str]]) -> bool:
             if last.get(rank, stamp[0]) != stamp[0]:
                 votes[stamp[0] < last[rank]] += 1
             last[rank] = stamp[0]
+    if not votes and all(match["lead"] for match in records):
+        stamps = [stamp[0] for line in lines if (stamp := re.search(f"{DATE}T{CLOCK}", line))]
+        votes.update(b < a for a, b in pairwise(stamps) if a != b)
     return votes[True] > 3 * votes[False]
 
 

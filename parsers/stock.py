@@ -49,6 +49,7 @@ BOOT = (
            keys("page_size")),
     Format("tree_cache", "Tree cache initialized", "Tree cache initialized: source=default impl=RadixCache",
            keys(name="impl")),
+    Format("elision", r"(?:\.{3,6}|…|\[\.\.\.\]|\(\.\.\.\)|[\[<]snip[\]>]) *$", "...", bare=True),
     Format("kvcached", r"\[kvcached\]|\s*File \"[^\"]*/kvcached/", "[kvcached][INFO] Init C++ KVCacheManager",
            bare=True),
 )

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+import polars as pl
+
 from kvforensics.replay.findings import PROVEN, SUSPECTED, Crash
 from kvforensics.replay.names import counted
 from kvforensics.replay.splits import members
-from kvforensics.replay.timeline import Boot, Event, Tally
+from kvforensics.replay.timeline import HEALTHY_LAG, Boot, Event, Tally, seconds
 
 NO_FIGURES = "The log lacks the figures to say why; `kvforensics record` keeps them for every batch."
 
@@ -34,7 +36,7 @@ def explain_exhaustion(boot: Boot, crash: Crash, tally: Tally) -> Crash:
         )
         return replace(crash, explanation=f"The {failure['pool']} pool ran out. {why}")
     shortage = _figures(boot, failure)
-    why = _why(boot, failure, shortage, tally) if shortage else NO_FIGURES
+    why = _why(boot, failure, shortage, crash, tally) if shortage else NO_FIGURES
     return replace(crash, explanation=f"The KV pool could not supply an allocation. {why}")
 
 
@@ -49,10 +51,10 @@ def _figures(boot: Boot, failure: Event) -> Shortage | None:
     return Shortage(failure["name"], need, have["tokens"], None if evictable is None else have["tokens"] - evictable)
 
 
-def _why(boot: Boot, failure: Event, shortage: Shortage, tally: Tally) -> str:
+def _why(boot: Boot, failure: Event, shortage: Shortage, crash: Crash, tally: Tally) -> str:
     need, room, free, page = shortage.need, shortage.room, shortage.free, boot.settings["page_size"]
     sizes = f"{counted(need, 'token')} were wanted and {room:,} were free or evictable"
-    batch = _admitted(boot, failure, need) if shortage.phase == "Prefill" else None
+    batch = _admitted(boot, failure, need) if shortage.phase == "Prefill" and failure["rank"] else None
     exact = batch is not None and batch["kind"] == "extent"
     if batch and exact:
         pages = sum(new_pages(m.start or 0, m.rows or 0, page or 1) for m in members(batch))
@@ -75,6 +77,7 @@ def _why(boot: Boot, failure: Event, shortage: Shortage, tally: Tally) -> str:
                 batch["row"],
                 summary,
                 [("admitted", batch["row"]), ("failed", failure["row"])],
+                ranks=tuple(r for r in crash.origin if r in boot.group_of(failure["rank"]).ranks),
                 pool="kv",
                 amount=max(need, pages * (page or 1)) - room,
                 rids=tuple(m.rid for m in members(batch)),
@@ -103,11 +106,18 @@ def _why(boot: Boot, failure: Event, shortage: Shortage, tally: Tally) -> str:
 
 def _admitted(boot: Boot, failure: Event, need: int) -> Event | None:
     """The line of the batch whose allocation failed, if the rank printed it before allocating."""
+    lines = boot.select(["extent", "prefill", "decode", "admit"], "row", "rank", "kind")
+    own = lines.filter(pl.col("row") < failure["row"], pl.col("rank").eq_missing(failure["rank"]))
     for kind in ("extent", "prefill"):
-        lines = boot.select([kind], "row", "rank").iter_rows()
-        if rows := [row for row, rank in lines if row < failure["row"] and rank == failure["rank"]]:
+        if len(rows := own.filter(kind=kind)["row"]):
             batch, page = boot.event(rows[-1]), boot.settings["page_size"] or 1
             width = batch["width"] if kind == "prefill" else sum(m.rows or 0 for m in members(batch))
-            if 0 <= width - need <= (batch["bs"] or 0) * (page - 1):  # batch lines round each request up to pages
+            # Late releases print the line after the forward pass, with its throughput.
+            ran = (
+                "input throughput" in batch["text"] or (own.filter(pl.col("row") > rows[-1])["kind"] != "prefill").any()
+            )
+            stale = seconds(batch["time"], failure["time"]) > HEALTHY_LAG
+            # Batch lines round each request up to pages.
+            if not (ran or stale) and 0 <= width - need <= (batch["bs"] or 0) * (page - 1):
                 return batch
     return None

@@ -36,13 +36,16 @@ class Alignment:
 
 
 def align(tracks: Mapping[str, Track], may_shift: Callable[[dict[str, int], int], bool]) -> Alignment:
-    """Walk the steps until one differs. Where `may_shift` allows it, first try to line the ranks up by content."""
+    """Walk the steps until one differs. Where `may_shift` allows it, first try to line the ranks up by content.
+
+    Ranks that agree again after skipping equally many steps were never offset: they differed, and recovered.
+    """
     result, start = Alignment(), None
     while True:
         split = _walk(tracks, result, start)
         if not split:
             return result
-        if may_shift(split, result.compared) and (shift := realign(tracks, split)):
+        if may_shift(split, result.compared) and len(set((shift := realign(tracks, split) or {}).values())) > 1:
             start = _apply(tracks, {rank: split[rank] + shift[rank] for rank in split})
             result.shifts += 1
             continue

@@ -90,6 +90,10 @@ def _labels_are_shared(boot: Boot) -> bool:
 
 
 def _blind_spots(boot: Boot, findings: int) -> Iterator[str]:
+    for cut in map(boot.event, boot.elisions[:1]):
+        yield f"Lines were left out at {cut['file']}:{cut['line']}, so the log is not taken for whole."
+    for broken in [event for event in boot.of("extend_invariant") if event["count"]][:1]:
+        yield f"{broken['file']}:{broken['line']} counts batches that start off their prefix, which no check covers."
     if findings > MAX_FINDINGS:
         yield f"Only the first {MAX_FINDINGS} of {findings:,} findings are listed."
     if boot.has("malformed"):

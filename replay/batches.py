@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import polars as pl
 
@@ -10,12 +11,15 @@ from kvforensics.replay.align import RUN, WINDOW, Alignment, Track, align, best_
 from kvforensics.replay.crash import Failure
 from kvforensics.replay.findings import SUSPECTED, Finding
 from kvforensics.replay.names import axes, camps, counted, in_order, spell_duration, spell_ranks
-from kvforensics.replay.splits import describe_split
+from kvforensics.replay.splits import describe_split, is_one_batch, members
 from kvforensics.replay.timeline import THROTTLE_EVERY, THROTTLE_FROM, Boot, Group, Tally, seconds
 
 MIN_OVERLAP = 5  # equal batch lines, three of them distinct, before an offset found by content is trusted
 LAG_BLIND_SPOT = "A rank that lacks a step may only lag; it would be proven missing by a later step on that rank."
-VOID_BLIND_SPOT = "A discarded pass can offset a rank's counters, and the ranks could not be lined up again."
+VOID_BLIND_SPOT = "A discarded pass can offset a rank's counters, and the log does not rule one out here."
+PAUSE_BLIND_SPOT = "The stages pause at different batches just before, as they do where lines were cut out."
+MAX_EXCERPTS = 32
+STRANGERS = 600.0  # seconds between ranks' first common step beyond which they belong to different boots
 
 
 @dataclass
@@ -33,6 +37,11 @@ class Comparison:
 
     def run(self, tally: Tally, may_shift: Callable[[dict[str, int], int], bool] = lambda *_: False) -> Alignment:
         result = align(self.tracks, may_shift)
+        times = [time for rank, i in result.split.items() if (time := self.tracks[rank].times[i])]
+        if not result.compared and times and max(times) - min(times) > 1000 * STRANGERS:
+            tally.blind_spots.append("The ranks' first common step differs and is far apart in time, as in two boots.")
+            self.tracks = {}
+            return Alignment()
         self.group.lag = max(self.group.lag, 2 * result.lag)
         offsets = [track.offset for track in self.tracks.values()] if result.shifts else [0]
         self.group.drift = max(self.group.drift, max(offsets) - min(offsets))
@@ -59,7 +68,9 @@ class Comparison:
         have = self.rows(positions(self.tracks, step))
         first = boot.event(min(have.values()))
         lacking = in_order(rank for rank, last in lasts.items() if last < step)
-        ends = [boot.watched_until(rank) for rank in lacking]
+        # A rank that hangs also ends its own file, so a timeout elsewhere stands for that file's end.
+        hung = any(failure.is_timeout for failure in self.failed[:1])
+        ends = [boot.watched_until(rank) for rank in lacking if not hung]
         ends += [failure.time for failure in self.failed[:1]] + [event["time"] for event in boot.of("shutdown")]
         waited = min(seconds(first["time"], end) for end in ends)
         if waited < self.group.lag:
@@ -99,11 +110,14 @@ def _fork(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], t
     if voids := [event for event in boot.of("void") if event["rank"] in group.ranks]:
         where = f"{voids[0]['file']}:{voids[0]['line']}"
         tally.blind_spots.append(f"A planned pass was discarded (first at {where}), and left out of the comparison.")
+    differing = tally.compared - tally.agreed
     found = _launches(group, launching, failed, tally) if len(launching) > 1 else None
     # ADMIT is missing in a TP group, after a flip, and on a stage that never launched.
     if not found and (len(launching) < len(group.ranks) or boot.has("cutover")):
         found = _plans(group, lines, failed, Tally() if len(launching) > 1 else tally)
     tally.findings += [found] if found else []
+    if not found and tally.compared - tally.agreed > differing:
+        tally.blind_spots.append("One step differs where a discarded pass could explain it; later ones went unchecked.")
     last = max(boot.spans[rank].last_step or 0 for rank in group.ranks)
     if last >= THROTTLE_FROM:
         first = max(THROTTLE_FROM, min(boot.spans[rank].first_step or last for rank in group.ranks))
@@ -118,7 +132,12 @@ def _launches(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure
     tracks = {rank: track for rank, (track, _) in built.items()}
     comparison = Comparison(group, tracks, failed, plan_rows={rank: rows for rank, (_, rows) in built.items()})
     cut = not boot.from_start.issuperset(lines)
-    result = comparison.run(tally, lambda _, agreed: boot.has("void") or (cut and not agreed))
+
+    def after_a_void(at: dict[str, int], agreed: int) -> bool:
+        around = (_around(lines[rank], row) for rank, row in comparison.rows(at).items())
+        return (cut and not agreed) or (boot.has("void") and any((part["kind"] == "void").any() for part in around))
+
+    result = comparison.run(tally, after_a_void)
     if not result.split:
         return comparison.missing(group.ranks)
     rows = comparison.rows(result.split)
@@ -135,6 +154,11 @@ def _launches(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure
         found = comparison.split(result, "The stage had not launched its plan when the log ends, and may yet drop it.")
         return None if found.detail == "rid" else found
     return comparison.split(result)
+
+
+def _around(lines: pl.DataFrame, row: int) -> pl.DataFrame:
+    """As far as a pipeline of WINDOW stages can carry a pass, with two lines for each."""
+    return lines.slice(max(lines["row"].search_sorted(row) - 4 * WINDOW, 0), 8 * WINDOW)
 
 
 def _plans(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], tally: Tally) -> Finding | None:
@@ -154,7 +178,9 @@ def _plans(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], 
     if uncounted and behind_throttle and (max(discards) or boot.has("void", "cutover")):
         return None
     if uncounted and not boot.from_start.issuperset(lines) and result.compared < RUN:
-        return _unless_cut_short(comparison, result)
+        if boot.has("void") or max(discards) or not is_one_batch([members(boot.event(row)) for row in rows.values()]):
+            return _unless_cut_short(comparison, result)
+        return comparison.split(result, None if result.compared else VOID_BLIND_SPOT)
     piped = any(part["piped"][-1] and part["row"][-1] == rows.get(rank) for rank, part in lines.items())
     return None if piped and not _lived_on(comparison, rows) else comparison.split(result)
 
@@ -175,26 +201,35 @@ def _stock(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], 
     """Only one rank of each stage prints batch lines, and they carry no counter: stages compare by order."""
     boot = group.boot
     stages = {axes(rank).get("PP"): rank for rank in reversed(lines)}
-    tracks = {
-        rank: build.ordered(lines[rank].filter(pl.col("name").ne_missing("tp")), "bs", "width", "prefix")
-        for rank in in_order(stages.values())
-    }
-    if len(tracks) < 2:
+    if len(stages) < 2:
         tally.blind_spots.append("Stock TP ranks print no batches to compare; `kvforensics record` traces every rank.")
         return
-    if boot.lossy or not line_up(boot, tracks):
-        tally.blind_spots.append("The stages' batch lines overlap too little to be lined up, and were not compared.")
-        return
-    comparison = Comparison(group, tracks, failed)
+    cuts = [-1, *boot.elisions[-MAX_EXCERPTS:], boot.events.height][len(boot.elisions) > MAX_EXCERPTS :]
+    for start, end in pairwise(cuts):
+        inside = pl.col("name").ne_missing("tp") & pl.col("row").is_between(start, end)
+        parts = {rank: lines[rank].filter(inside) for rank in in_order(stages.values())}
+        tracks = {rank: build.ordered(part, "bs", "width", "prefix") for rank, part in parts.items()}
+        if boot.lossy or not line_up(boot, tracks):
+            tally.blind_spots.append("Batch lines that overlap too little to be lined up were not compared.")
+        elif found := _stages(Comparison(group, tracks, failed), tally, is_last=end == cuts[-1]):
+            tally.findings.append(found)
+            return
 
-    def after_a_pause(at: dict[str, int], _: int) -> bool:
-        """Someone may have cut the middle out of the log."""
-        pauses = ((tracks[r].times[i] or 0) - (tracks[r].times[i - 1] or 0) for r, i in at.items() if i)
-        return any(pause >= 1000 * group.lag for pause in pauses)
 
-    result = comparison.run(tally, after_a_pause)
-    found = comparison.split(result) if result.split else comparison.missing(tuple(tracks))
-    tally.findings += [found] if found else []
+def _stages(comparison: Comparison, tally: Tally, is_last: bool) -> Finding | None:
+    group, tracks = comparison.group, comparison.tracks
+
+    def paused(at: dict[str, int]) -> list[bool]:
+        """Someone may have cut the middle out of the log. An idle server pauses on all stages alike."""
+        pauses = ((tracks[r].times[i] or 0) - (tracks[r].times[max(i - 1, 0)] or 0) for r, i in at.items())
+        return [pause >= 1000 * group.lag for pause in pauses]
+
+    result = comparison.run(tally, lambda at, _: any(paused(at)))
+    if result.shifts:
+        tally.blind_spots.append("After a pause the stages go on at different batches; it was taken for a cut.")
+    if result.split:
+        return comparison.split(result, PAUSE_BLIND_SPOT if len(set(paused(result.split))) > 1 else None)
+    return comparison.missing(tuple(tracks)) if is_last else None
 
 
 def line_up(boot: Boot, tracks: dict[str, Track]) -> bool:

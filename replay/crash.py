@@ -7,7 +7,7 @@ import polars as pl
 
 from kvforensics.replay.findings import PROVEN, Crash
 from kvforensics.replay.names import in_order, spell_duration, spell_ranks
-from kvforensics.replay.timeline import Boot, Event, Tally, seconds
+from kvforensics.replay.timeline import HEALTHY_LAG, SERVING, Boot, Event, Tally, seconds
 
 SAME_MOMENT = 5.0  # seconds; clocks of nodes and buffered output blur the order
 MIN_HEARTBEATS = 10
@@ -26,7 +26,8 @@ BY_TEXT = {
     "device_oom": ("OutOfMemoryError", "error: out of memory", "CUDA out of memory", "HIP out of memory",
                    "NPU out of memory", "XPU out of memory"),
     "ledger_check": ("leak detected",),
-    "peer_lost": ("closed by peer", "reset by peer", "Broken pipe", "remote process exited", "ncclRemoteError"),
+    "peer_lost": ("closed by peer", "reset by peer", "Broken pipe", "remote process exited", "ncclRemoteError",
+                  "Connection was likely closed"),
     WAITING: ("never arrived", "Timed out waiting", "RING COMMIT TIMEOUT", "collective operation timeout"),
     "collective": ("op.preamble.length", "EnforceNotMet", "NCCL error", "DistBackendError", "CollectiveAborted"),
 }  # fmt: skip
@@ -41,7 +42,6 @@ EXPLANATIONS = {
     "peer_lost": "These files hold only victims. The origin is on another node, or was killed: add the other logs.",
 }
 OWN_AT_ANY_TIME = ("ledger_check", "device_oom", "pool_exhausted")
-SERVING = ("extent", "admit", "prefill", "decode", "station")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,16 @@ class Failure:
 
     @property
     def is_own(self) -> bool:
-        return self.cause not in ("peer_lost", WAITING, "watchdog")
+        return self.cause != "peer_lost" and not self.is_timeout
+
+    @property
+    def is_timeout(self) -> bool:
+        return self.cause in (WAITING, "watchdog")
+
+    @property
+    def may_follow(self) -> bool:
+        """A collective also fails when its peer dies, and a parent process when its child does."""
+        return self.cause == "collective" or (self.rank is None and self.event["kind"] in ("exception", "error"))
 
 
 def _cause(*events: Event) -> str:
@@ -78,7 +87,7 @@ def failures(boot: Boot) -> list[Failure]:
     found.sort(key=lambda failure: (failure.time or datetime.min, failure.start))
     stop = next(iter(boot.of("shutdown")), None)
     if stop and found and (stop["time"] or datetime.min, stop["row"]) < (found[0].time or datetime.min, found[0].start):
-        return [failure for failure in found if failure.cause == "ledger_check"]
+        return [failure for failure in found if failure.cause in OWN_AT_ANY_TIME]
     return found
 
 
@@ -137,10 +146,15 @@ def triage(boot: Boot, failed: list[Failure], tally: Tally) -> Crash | None:
     near = [f for f in failed if seconds(failed[0].time, f.time) <= SAME_MOMENT]
     # A killed rank prints nothing, so its parent's notice may come well after the victims' errors.
     killed = [f for f in failed if f.event["kind"] == "child_died" and f.is_own]
-    timeouts = [f for f in near if f.cause in (WAITING, "watchdog")]
+    timeouts = [f for f in near if f.is_timeout]
     if timeouts and timeouts[0] is failed[0]:
         near = [f for f in near if f.event["kind"] != "abort"]  # a timeout ends in an abort
-    first = next(iter([f for f in near if f.is_own] + killed + timeouts), failed[0])
+    own = sorted((f for f in near if f.is_own), key=lambda f: f.may_follow)
+    # A lost peer was not the first to fail, whatever the nodes' clocks say.
+    lost = {f.rank for f in near}
+    later = [f for f in failed if f.is_own and f.rank and f.rank not in lost and not f.may_follow]
+    later = [f for f in later if f.cause in OWN_AT_ANY_TIME or seconds(failed[0].time, f.time) <= HEALTHY_LAG]
+    first = next(iter(own + killed + timeouts + later), failed[0])
     origin = in_order(f.rank for f in failed if first.is_own and _alike(first, f))
     return Crash(
         cause="collective" if first.cause == WAITING else first.cause,
@@ -159,7 +173,7 @@ def triage(boot: Boot, failed: list[Failure], tally: Tally) -> Crash | None:
 
 def _alike(first: Failure, other: Failure) -> bool:
     if first.cause != other.cause or first.cause in OWN_AT_ANY_TIME:
-        return first.cause == other.cause
+        return first.cause == other.cause and seconds(first.time, other.time) <= 2 * HEALTHY_LAG
     same_error = (first.event["error"], first.event["site"]) == (other.event["error"], other.event["site"])
     return same_error and first.rank is not None and seconds(first.time, other.time) <= SAME_MOMENT
 

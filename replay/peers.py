@@ -6,7 +6,8 @@ from datetime import datetime
 from typing import Any
 
 from kvforensics.replay import tracks as build
-from kvforensics.replay.batches import LAG_BLIND_SPOT, Comparison
+from kvforensics.replay.align import Track
+from kvforensics.replay.batches import LAG_BLIND_SPOT, Comparison, line_up
 from kvforensics.replay.crash import Failure
 from kvforensics.replay.findings import PROVEN, SUSPECTED, Finding
 from kvforensics.replay.names import axes, camps, in_order, is_unique, spell_ranks
@@ -23,7 +24,7 @@ def compare_peers(boot: Boot, failed: list[Failure], tally: Tally) -> None:
             for kind in EVERY_RANK:
                 tally.findings += _one_sided(group, kind, failed, tally)
             _stock_retractions(group, failed, tally)
-            for check in (_residents, _dumps, _consensus, _pool_sizes, _probes):
+            for check in (_residents, _dumps, _consensus, _pool_sizes, _probes, _busy_checks):
                 tally.findings += check(group, tally)
 
 
@@ -53,7 +54,7 @@ def unmatched(group: Group, events: list[Event], cut: int) -> Iterator[tuple[lis
                 continue
             here, have = twins[0][clock], {event["rank"] for event in twins}
             lacking = [rank for rank in group.ranks if rank not in have and _had_begun(group, rank, here)]
-            if lacking and not boot.lossy:
+            if lacking and not boot.lossy and not boot.elisions:
                 yield twins, lacking
 
 
@@ -198,6 +199,31 @@ def _dumps(group: Group, tally: Tally) -> list[Finding]:
             blind_spot="A dump does not say how far into its step a rank got; `kvforensics record` would.",
         )
     return found
+
+
+def _busy_checks(group: Group, tally: Tally) -> list[Finding]:
+    """The opt-in check prints the KV pool at every step on every rank, and TP ranks hold the same."""
+    boot, terms = group.boot, TERMS[:-1]
+    stages: dict[int | None, dict[str, Track]] = defaultdict(dict)
+    for rank, part in group.only(boot.by_rank(["ledger"], "time", "site", "pool", *terms)).items():
+        if (busy := part.filter(site="probe", pool="kv")).height and not (boot.lossy or boot.has("kvcached")):
+            stages[axes(rank).get("PP")][rank] = build.ordered(busy, *terms)
+    for tracks in (tracks for tracks in stages.values() if len(tracks) > 1 and line_up(boot, tracks)):
+        comparison = Comparison(group, tracks, [])
+        if split := comparison.run(tally).split:
+            doubt = None if boot.from_start.issuperset(tracks) else "The lines have no counter, and the log is cut."
+            return _disagreement(
+                group,
+                Tally(),
+                map(boot.event, comparison.rows(split).values()),
+                lambda event: ", ".join(f"{term}={event[term]}" for term in terms if event[term] is not None),
+                "their busy checks of the kv pool",
+                detail="ledger",
+                pool="kv",
+                certainty=SUSPECTED if doubt else PROVEN,
+                blind_spot=doubt,
+            )
+    return []
 
 
 def _consensus(group: Group, tally: Tally) -> list[Finding]:

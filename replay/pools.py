@@ -116,7 +116,10 @@ def _faults(boot: Boot, balance: Balance, record: list[Balance]) -> Iterator[Fin
     if short < 0 and -short > (event["free_and_cached"] or 0) + repeated:
         yield finding("surplus", -short, "too many, so something was freed twice or is both free and cached", doubt)
     elif short > 0 and (balance.complete or balance.leaked or alone):
-        yield finding("leak", short, "with no owner", doubt or _withheld(balance), balance.leaked)
+        # The short form leaves out what is locked, but its set names every slot with no owner.
+        lost = short if balance.complete else len(balance.leaked) or short
+        what = "with no owner" + f", and {short - lost} more outside the printed terms" * (short > lost)
+        yield finding("leak", lost, what, doubt or _withheld(balance), balance.leaked)
     protected = balance.terms.get("protected", 0)
     if protected > 0 and event["site"] == "idle" and not boot.settings["host_cache"]:
         known = boot.settings["host_cache"] is False or (alone and not short)

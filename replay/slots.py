@@ -100,7 +100,9 @@ def _conflict(boot: Boot, conflict: Conflict) -> Finding:
 def _guards(boot: Boot, rank: str | None, trail: Trail) -> dict[int, Finding]:
     """The allocator's own guard names the second release. Join it to the first."""
     guards = [guard for guard in boot.of("double_free") if guard["rank"] == rank]
-    firsts = {slot: guard for guard in reversed(guards) for slot in guard["slots"][:MAX_GUARDED]}
+    # The guard's own traceback repeats its message, with no rank.
+    told = {slot for guard in boot.of("double_free") if guard["rank"] and not rank for slot in guard["slots"]}
+    firsts = {slot: guard for guard in reversed(guards) for slot in guard["slots"][:MAX_GUARDED] if slot not in told}
     return {slot: _guarded(boot, trail, slot, guard) for slot, guard in firsts.items()}
 
 

@@ -52,6 +52,15 @@ def members(event: Event) -> list[Member]:
     return [Member(rid, int(start), int(end) - int(start)) for rid, start, end in numbered]
 
 
+def is_one_batch(plans: list[list[Member]]) -> bool:
+    """Whether plans cut the same work differently. Two chunks of one request share neither start nor end."""
+    return len(set(map(len, plans))) == 1 and all(
+        len({m.rid for m in same}) == 1
+        and 1 in (len({m.start for m in same}), len({(m.start or 0) + (m.rows or 0) for m in same}))
+        for same in zip(*plans, strict=True)
+    )
+
+
 def _batch(event: Event, plan: Event | None) -> Batch:
     if event["kind"] == "prefill":
         return Batch(None, event["bs"], (event["prefix"],), None, event["width"], None)

@@ -18,6 +18,7 @@ Event = dict[str, Any]
 HEALTHY_LAG = 60.0  # seconds; raised to twice the largest lag that a log shows
 THROTTLE_FROM, THROTTLE_EVERY = 400, 64
 BOOT_LINES = ("server_args", "pool_size", "trace_begin")
+SERVING = ("extent", "admit", "prefill", "decode", "station")
 kind = pl.col("kind")
 
 
@@ -162,9 +163,15 @@ class Boot:
         }
 
     @cached_property
+    def elisions(self) -> list[int]:
+        """The rows at which someone left out lines of a running server. Dots in its last traceback hide none."""
+        served = max((self._rows[name][-1] for name in SERVING if name in self._rows), default=-1)
+        return [row for row in self._rows.get("elision", ()) if row < served]
+
+    @cached_property
     def from_start(self) -> frozenset[str]:
         """The ranks whose every line since the boot is in the log."""
-        if self.lossy:
+        if self.lossy or self.elisions:
             return frozenset()
         booted = self.select(BOOT_LINES, "file", "row").group_by("file").agg(pl.col("row").min())
         files = set(booted["file"])

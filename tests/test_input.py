@@ -156,3 +156,26 @@ def test_a_pool_row_finds_its_rank_past_another_ranks_line(analyze):
     head = "ValueError: pool memory leak detected! [full] total=9, available=9, evictable=0, protected=0"
     row = "[mamba] total=4, available=3, evictable=0, protected=0, leaked_mamba_pages={2}"
     assert analyze(log(*raises("TP1", head), "TP0 | chatter", row)).findings[0].ranks == ("TP1",)
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_a_wrappers_timestamps_on_a_log_that_is_mostly_traceback(newest_first, analyze):
+    plain = (FIXTURES / "stock/v0518_swa_row.log").read_text()
+    wrapper = "ERROR 2026-03-02T10:00:09.00000{}Z " if newest_first else "[2026-03-02 18:00:0{}] "
+    lines = [wrapper.format(i) + line for i, line in enumerate(plain.splitlines(keepends=True))]
+    assert gist(analyze("".join(lines[::-1] if newest_first else lines))) == gist(analyze(plain))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "['--api-key', 'HUSH']",
+        "AWS_SECRET_ACCESS_KEY=HUSH token='HUSH'",
+        "redis://user:HUSH@host",
+        "origin_input_text='HUSH', {'content': 'HUSH'}, text=['HUSH'], input_ids=[31337]",
+    ],
+)
+def test_secrets_are_withheld_and_a_second_pass_changes_nothing(text, analyze):
+    once = analyze(log(*raises("TP0", f"OSError: {text}"))).crash.error
+    assert "HUSH" not in once and "31337" not in once
+    assert analyze(log(*raises("TP0", once))).crash.error == once

@@ -3,6 +3,8 @@
 import pytest
 from support import BOOT, admit, extent, log, prefill, raises
 
+import kvforensics
+
 
 def one_rank(*lines, whole=True):
     """`batch` stands for the next EXTENT."""
@@ -131,6 +133,73 @@ def test_a_pass_launched_upstream_and_dropped_is_realigned(analyze):
 )
 def test_a_step_that_a_rank_lacks(ending, wanted, analyze):
     assert details(analyze(log(*launched("PP0,PP1", 1, "a"), *launched("PP0", 2, "b"), *ending))) == wanted
+
+
+def test_a_void_does_not_hide_a_split_that_the_ranks_recover_from(analyze):
+    void = [f"PP0,PP1 | {extent(1, ('x', 0, 5))}", "PP0,PP1 | #797d PP-ADMISSION own pass voided"]
+    split = [*launched("PP0", 2, "a", 4, 4, fwd=0), *launched("PP1", 2, "a", 0, 8, fwd=0)]
+    after = [line for n, rid in enumerate("bcde", 3) for line in launched("PP0,PP1", n, rid, fwd=n - 2)]
+    assert details(analyze(log(*void, *split, *after))) == [("start", "proven")]
+
+
+@pytest.mark.parametrize(
+    ("agreed", "theirs", "wanted"),
+    [(1, (0, 8), [("start", "proven")]), (0, (0, 8), [("start", "suspected")]), (1, (8, 4), [])],
+)
+def test_a_short_excerpt_tells_a_split_from_the_next_chunk(agreed, theirs, wanted, analyze):
+    split = [f"PP0 | {extent(95, ('b', 4, 4))}", f"PP1 | {extent(95, ('b', *theirs))}"]
+    analysis = analyze(log(*[f"PP0,PP1 | {extent(94, ('a', 0, 8))}"] * agreed, *split))
+    assert details(analysis) == wanted
+    assert wanted or "One step differs" in analysis.coverage.blind_spots[0]
+
+
+def test_lines_left_out_are_no_missing_batch_and_hide_no_split(analyze):
+    def stages(first, second):
+        return [*(f"PP0 | {prefill(n)}" for n in first), *(f"PP1 | {prefill(n)}" for n in second)]
+
+    head, tail = [f"PP0,PP1 | {BOOT}", *stages(range(1, 9), range(1, 8))], stages(range(30, 40), range(29, 40))
+    assert analyze(log(*head, "...", *tail)).verdict == "clean"
+    assert details(analyze(log(*head, f"PP1 | {prefill(99)}", "...", *tail))) == [("width", "proven")]
+    assert details(analyze(log(*head, "PP0 +600 | alive", *tail[:2], *tail[10:12]))) == [("width", "suspected")]
+
+
+def test_a_node_that_hangs_ends_its_own_file(write):
+    batches = [f"PP0,PP1 | {BOOT}", f"PP0,PP1 | {prefill(1)}", f"PP0 | {prefill(2)}"]
+    lines = log(*batches, "PP0 +300 | Watchdog timeout (self.watchdog_timeout=300)").splitlines(keepends=True)
+    files = [write("".join(line for line in lines if rank in line), rank) for rank in ("PP0", "PP1")]
+    assert details(kvforensics.analyze(files)) == [("missing_batch", "suspected")]
+
+
+def test_tp_ranks_compare_on_their_busy_checks(analyze):
+    busy = "[Mem Check (BUSY)] available_size={}, evictable_size={}, protected_size=0, uncached_size=0".format
+    text = log(f"TP0,TP1 | {BOOT}", f"TP0,TP1 | {busy(9, 1)}", f"TP0 | {busy(8, 2)}", f"TP1 | {busy(10, 0)}")
+    assert details(analyze(text)) == [("ledger", "proven")]
+
+
+def test_ranks_of_different_boots_are_not_compared(write, analyze):
+    early = log(f"PP0 | {BOOT}", f"PP0 | {prefill(1)}")
+    late = log(f"PP1 +400 | {BOOT}", f"PP1 | {prefill(2)}")
+    assert len(kvforensics.analyze([write(early, "node0"), write(late, "node1")]).boots) == 2
+    assert details(analyze(log(*launched("PP0", 5, "a"), "PP1 +4000 | alive", *launched("PP1", 5, "b")))) == []
+
+
+def test_files_of_ranks_joined_by_cat(analyze):
+    def two_boots(rank, last):
+        return log(*(f"{rank} +{line}" for n in (1, last) for line in (f"900 | {BOOT}", f"1 | {prefill(n)}")))
+
+    analysis = analyze(two_boots("PP0", 2) + two_boots("PP1", 3))
+    assert (len(analysis.boots), [(f.boot, f.detail) for f in analysis.findings]) == (2, [(2, "width")])
+
+
+def test_the_short_ledger_form_counts_its_set(analyze):
+    row = "[mamba] total=30, available=4, evictable=22, withheld=0, leaked_mamba_pages={7}"
+    assert analyze(log(*raises("TP0", f"ValueError: pool memory leak detected! {row}"))).findings[0].amount == 1
+
+
+def test_a_guards_traceback_is_no_second_finding(analyze):
+    guard = "TP1 | #924 MAMBA SLOT DOUBLE FREE: slot(s) [7] are already on the free list"
+    echo = ["Traceback (most recent call last):", "MambaSlotDoubleFree: mamba slot(s) [7] were already free; x"]
+    assert [f.ranks for f in analyze(log(guard, *echo, f"TP1 | {prefill(1)}")).findings] == [("TP1",)]
 
 
 def test_a_rank_that_goes_on_proves_the_batch_missing(analyze):

@@ -97,6 +97,18 @@ def test_a_revived_prefix_uses_up_room(batch, analyze):
     assert (found.kind, found.certainty, found.amount, found.line) == ("over_admission", "proven", 128, 2)
 
 
+@pytest.mark.parametrize(
+    "since",
+    [
+        [prefill(128), "Decode batch, #running-req: 1, #queue-req: 0"],
+        [f"{prefill(128)}, input throughput (token/s): 9"],
+    ],
+)
+def test_a_batch_that_ran_is_not_blamed(since, analyze):
+    have = "Available tokens: 0 (available_size=0 + evictable_size=0)"
+    assert analyze(log(*(f"TP0 | {line}" for line in since), *out_of_memory("Prefill", 128, have))).verdict == "crash"
+
+
 PEER = "RuntimeError: Connection closed by peer"
 OOM = "torch.OutOfMemoryError: CUDA out of memory."
 NCCL = "[rank1]:[E904 21:00:00 ProcessGroupNCCL.cpp:6] [Rank 1] "
@@ -108,6 +120,15 @@ CRASHES = {
     "interleaved": ([*raises("TP1"), *raises("TP0"), OOM, PEER], ("device_oom", ("TP1",), ("TP0",))),
     "chained": (raises("TP0", OOM, "During handling of the above exception, another exception occurred:",
                        "Traceback (most recent call last):", "KeyError: 1"), ("device_oom", ("TP0",), ())),
+    "a late clock": ([*raises("TP0", PEER), *raises("TP1 +9", OOM)], ("device_oom", ("TP1",), ("TP0",))),
+    "a failed collective first": ([*raises("TP0", "DistBackendError: NCCL error"), *raises("TP1", OOM)],
+                                  ("device_oom", ("TP1",), ("TP0",))),
+    "the parent first": ([*raises("", "EOFError"), *raises("TP1", "KeyError: 1")], ("exception", ("TP1",), ())),
+    "much later": ([*raises("TP0", OOM), *raises("TP1 +600", OOM)], ("device_oom", ("TP0",), ("TP1",))),
+    "a closed store": (raises("TP0", "DistNetworkError: Connection was likely closed."), ("peer_lost", (), ("TP0",))),
+    "while draining": ([" | SIGTERM received.", *raises("TP0 +9", OOM)], ("device_oom", ("TP0",), ())),
+    "after a restart": ([" | SIGTERM received.", " +9 | server_args=ServerArgs()", *raises("TP0", "KeyError: 1")],
+                        ("exception", ("TP0",), ())),
     "only victims": (raises("TP0", PEER), ("peer_lost", (), ("TP0",))),
     "a native abort": (["TP0 | x", "Fatal Python error: Segmentation fault", *raises("TP0", PEER)],
                        ("exception", (), ("TP0",))),
