@@ -77,6 +77,8 @@ class Extractor:
         parsed = pl.all_horizontal(True, *(pl.col(name).is_not_null() for name in form.required.split()))
         if "slots" in form.words and events["slots"].explode(empty_as_null=False, keep_nulls=False).has_nulls():
             parsed &= (pl.col("slots").list.drop_nulls().list.len() == pl.col("slots").list.len()).fill_null(True)
+        for name in (name for name in ("slots", "tip", "state") if name in form.words):
+            parsed &= pl.lit(~found[name].str.contains("-", literal=True).fill_null(False))
         kind = pl.when(parsed).then(pl.lit(form.kind)).otherwise(pl.lit("malformed"))
         if cut_line is not None:
             whole = parsed & text.str.contains(native(form.whole)) if form.whole is not None else pl.lit(False)

@@ -49,7 +49,9 @@ BOOT = (
            keys("page_size")),
     Format("tree_cache", "Tree cache initialized", "Tree cache initialized: source=default impl=RadixCache",
            keys(name="impl")),
-    Format("elision", r"(?:\.{3,6}|…|\[\.\.\.\]|\(\.\.\.\)|[\[<]snip[\]>]) *$", "...", bare=True),
+    Format("elision", r"(?:\.{3,6}|…|\[\.\.\.\]|\(\.\.\.\)|[\[<]snip[\]>]"
+           r"|(?:\.\.\.|[\[(<])[\[(\w,. ]{0,40}(?:omitted|snipped|truncated|more lines)[\])>. ]*) *$",
+           "...", bare=True),
     Format("kvcached", r"\[kvcached\]|\s*File \"[^\"]*/kvcached/", "[kvcached][INFO] Init C++ KVCacheManager",
            bare=True),
 )
@@ -173,7 +175,8 @@ FAILURES = (
            keys(ok="soft", count="watchdog_timeout"), whole=r"\)$"),
     Format("collective_timeout", r"(?:\[E[^\]]*\] )?\[(?:PG [^\]]*)?Rank \d+\] Watchdog caught collective",
            "[E904 ProcessGroupNCCL.cpp:6] [Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)",
-           keys(count="SeqNum", name="OpType") | {"index": r"Rank (\d+)\]"}, whole="", bare=True),
+           keys(count="SeqNum", name="OpType")
+           | {"index": r"Rank (\d+)\]", "value": r"^\[E\d* ((?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d)"}, whole="", bare=True),
     Format("abort", r"terminate called |\s*what\(\): |Fatal Python error: ", "Fatal Python error: Aborted", whole="",
            bare=True),
     Format("child_died", r"Received sigquit from a child|SIGQUIT received|Subprocess \S+ \(pid=\d+\) crashed"

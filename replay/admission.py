@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from kvforensics.replay.findings import PROVEN, SUSPECTED, Crash
-from kvforensics.replay.names import counted
+from kvforensics.replay.names import axes, counted
 from kvforensics.replay.splits import members
 from kvforensics.replay.timeline import HEALTHY_LAG, Boot, Event, Tally, seconds
 
@@ -107,7 +107,10 @@ def _why(boot: Boot, failure: Event, shortage: Shortage, crash: Crash, tally: Ta
 def _admitted(boot: Boot, failure: Event, need: int) -> Event | None:
     """The line of the batch whose allocation failed, if the rank printed it before allocating."""
     lines = boot.select(["extent", "prefill", "decode", "admit"], "row", "rank", "kind")
-    own = lines.filter(pl.col("row") < failure["row"], pl.col("rank").eq_missing(failure["rank"]))
+    # In stock SGLang the first rank of a stage prints for all of it.
+    stage = (r for r in boot.group_of(failure["rank"]).ranks if axes(r).get("PP") == axes(failure["rank"]).get("PP"))
+    printer = failure["rank"] if failure["rank"] in lines["rank"] else next(stage)
+    own = lines.filter(pl.col("row") < failure["row"], rank=printer)
     for kind in ("extent", "prefill"):
         if len(rows := own.filter(kind=kind)["row"]):
             batch, page = boot.event(rows[-1]), boot.settings["page_size"] or 1

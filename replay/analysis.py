@@ -45,7 +45,8 @@ class Case:
             return "defect"
         if self.crash:
             return "crash"
-        return "clean" if not self.findings and (self.tally.compared or self.tally.operations) else "inconclusive"
+        checked = (self.tally.compared or self.tally.operations) and not self.tally.unexplained
+        return "clean" if checked and not self.findings else "inconclusive"
 
     @property
     def gravity(self) -> tuple[bool, ...]:

@@ -63,9 +63,8 @@ class Comparison:
         if self.failed and boot.from_start.issuperset(expected):  # a rank may have printed no step at all
             lasts = {rank: lasts.get(rank, min(steps, default=0) - 1) for rank in expected}
         step = next((step for step in steps if step > min(lasts.values())), None)
-        if step is None or boot.lossy:
+        if step is None or boot.lossy or not (have := self.rows(positions(self.tracks, step))):
             return None
-        have = self.rows(positions(self.tracks, step))
         first = boot.event(min(have.values()))
         lacking = in_order(rank for rank, last in lasts.items() if last < step)
         # A rank that hangs also ends its own file, so a timeout elsewhere stands for that file's end.

@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from kvforensics.replay.findings import PROVEN, SUSPECTED, Crash, Finding
-from kvforensics.replay.names import in_order, may_be_same
+from kvforensics.replay.names import camps, in_order, may_be_same
 from kvforensics.replay.timeline import Boot
 
 MAX_FINDINGS = 500
@@ -16,30 +16,44 @@ TOO_MANY = ("double_free", "aliasing", "surplus")
 
 def merge(findings: list[Finding]) -> list[Finding]:
     """One fault on eight ranks is one finding with eight ranks. Slot ids are rank-local, so a request is the key."""
-    alike: dict[tuple[object, ...], list[list[Finding]]] = defaultdict(list)
+    together: dict[object, list[Finding]] = defaultdict(list)
     for found in sorted(findings, key=lambda found: found.row):
-        key = (
-            found.kind,
-            found.detail,
-            found.pool,
-            found.rids or found.slots,
-            found.amount,
-            found.certainty,
-            found.hint,
-        )
-        mergeable = (s for s in alike[key] if found.kind != "divergence" and all(f.ranks != found.ranks for f in s))
-        if same := next(mergeable, None):
-            same.append(found)
+        one_line = (_nature(found), found.rids, found.ranks, found.row)  # such as both slots of a ping-pong buffer
+        together[one_line if found.rids and found.pool == "mamba" else id(found)].append(found)
+    alike: dict[object, list[list[Finding]]] = defaultdict(list)
+    for same in together.values():
+        found = _union(same)
+        found = replace(found, amount=len(found.slots)) if len(same) > 1 and found.slots else found
+        sets = alike[_nature(found), found.rids or found.slots, found.amount]
+        per_rank = found.kind != "divergence" or found.detail == "prefix"
+        if home := next((s for s in sets if per_rank and all(f.ranks != found.ranks for f in s)), None):
+            home.append(found)
         else:
-            alike[key].append([found])
-    return [_union(same) for sets in alike.values() for same in sets]
+            sets.append([found])
+    merged = [_union(same) for sets in alike.values() for same in sets]
+    # Where one rank's trail has stopped, its leak has no owner and is still the same slot as its peers'.
+    for blind in [found for found in merged[:MAX_FINDINGS] if found.kind == "leak" and found.slots and not found.rids]:
+        twins = (f for f in merged if f.rids and (_nature(f), f.slots) == (_nature(blind), blind.slots))
+        if owned := next((f for f in twins if not f.groups and set(f.ranks).isdisjoint(blind.ranks)), None):
+            merged[merged.index(owned)] = _union([owned, replace(blind, owner_certainty=SUSPECTED)])
+            merged.remove(blind)
+    return merged
+
+
+def _nature(found: Finding) -> tuple[object, ...]:
+    return found.kind, found.detail, found.pool, found.certainty, found.hint
 
 
 def _union(same: list[Finding]) -> Finding:
+    if len(same) == 1:
+        return same[0]
     owners = {found.owner_certainty for found in same}
+    struck = {rank for found in same for rank in (found.anchors if found.kind == "divergence" else found.ranks)}
+    compared = {rank for found in same for camp in found.groups or () for rank in camp}
     return replace(
         same[0],
         ranks=in_order(rank for found in same for rank in found.ranks),
+        groups=camps({rank: rank in struck for rank in compared | struck}) if compared else None,
         slots=tuple(sorted({slot for found in same for slot in found.slots})),
         owner_certainty=SUSPECTED if SUSPECTED in owners else same[0].owner_certainty,
         blind_spot=next((found.blind_spot for found in same if found.blind_spot), None),

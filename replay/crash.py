@@ -1,7 +1,7 @@
 """Crash triage: the first failure on a rank's own account, and its victims."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, time, timedelta
 
 import polars as pl
 
@@ -77,7 +77,7 @@ def failures(boot: Boot) -> list[Failure]:
     found = [*_exceptions(boot), *_aborts(boot)]
     for event in boot.of("watchdog", "collective_timeout", "consensus"):
         if not event["ok"]:  # a soft watchdog does not kill
-            found.append(Failure(event, event["rank"], event["time"], event["row"], _cause(event)))
+            found.append(Failure(event, event["rank"], _own_time(event), event["row"], _cause(event)))
     if not any(failure.is_own for failure in found):
         for event in boot.of("child_died"):
             killed = event["count"] not in (None, 0, -15)
@@ -89,6 +89,15 @@ def failures(boot: Boot) -> list[Failure]:
     if stop and found and (stop["time"] or datetime.min, stop["row"]) < (found[0].time or datetime.min, found[0].start):
         return [failure for failure in found if failure.cause in OWN_AT_ANY_TIME]
     return found
+
+
+def _own_time(event: Event) -> datetime | None:
+    """torch stamps a timeout itself, and in a hung group that is long after the line before it."""
+    before: datetime | None = event["time"]
+    if not (before and event["value"]):
+        return before
+    ahead = (datetime.combine(before, time.fromisoformat(event["value"])) - before) % timedelta(days=1)
+    return before + ahead if ahead < timedelta(hours=12) else before
 
 
 def _exceptions(boot: Boot) -> list[Failure]:
@@ -134,9 +143,9 @@ def _aborts(boot: Boot) -> list[Failure]:
     found = []
     for record in records:
         after = boot.event(min(record[-1]["row"] + 1, boot.events.height - 1))
-        time = after["time"] if after["file"] == record[0]["file"] else record[0]["time"]
+        latest = after["time"] if after["file"] == record[0]["file"] else record[0]["time"]
         telling = next((event for event in record if "what()" in event["text"]), record[0])
-        found.append(Failure(telling, None, time, record[0]["row"], _cause(*record)))
+        found.append(Failure(telling, None, latest, record[0]["row"], _cause(*record)))
     return found
 
 
@@ -155,11 +164,12 @@ def triage(boot: Boot, failed: list[Failure], tally: Tally) -> Crash | None:
     later = [f for f in failed if f.is_own and f.rank and f.rank not in lost and not f.may_follow]
     later = [f for f in later if f.cause in OWN_AT_ANY_TIME or seconds(failed[0].time, f.time) <= HEALTHY_LAG]
     first = next(iter(own + killed + timeouts + later), failed[0])
+    cut_short = [f for f in near if f.event["kind"] == "exception"]  # its error is missing, so it may be either
     origin = in_order(f.rank for f in failed if first.is_own and _alike(first, f))
     return Crash(
         cause="collective" if first.cause == WAITING else first.cause,
         origin=origin,
-        victims=in_order(f.rank for f in failed if f.rank not in origin),
+        victims=in_order(f.rank for f in failed if f.rank not in origin and f not in cut_short),
         file=first.event["file"],
         line=first.event["line"],
         time=first.time,

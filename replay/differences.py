@@ -83,8 +83,14 @@ def compare_at(case: Case, cut: Mapping[str, int], at: str) -> Diff:
 def _real(group: Group, finding: Finding, cut: Mapping[str, int]) -> Difference | None:
     if not set(finding.ranks) & set(group.ranks):
         return None
+    # A rank that was killed before its own idle check prints nothing, so the message of one sets it apart from none.
+    roles = {cited.role for cited in finding.evidence}
+    checked = any(group.boot.events["kind"][row] == "ledger" for row in finding.anchors.values())
+    if checked and not (finding.groups or roles & {"peer", "negative"}):
+        return None
+    shown = {cited.rank: cited.row or 0 for cited in finding.evidence if cited.role == "batch"}
     groups = finding.groups or camps({rank: rank in finding.ranks for rank in group.ranks})
-    reached = {rank for rank, row in finding.anchors.items() if cut.get(rank, -1) >= row}
+    reached = {rank for rank, row in finding.anchors.items() if cut.get(rank, -1) >= shown.get(rank, row)}
     sides = [camp for camp in groups if set(camp) & set(finding.anchors)]
     if len(groups) < 2 or sum(bool(reached & set(camp)) for camp in sides) < max(min(len(sides), 2), 1):
         return None

@@ -171,7 +171,7 @@ def _released_elsewhere(group: Group, trails: dict[str, Trail]) -> Iterator[Find
                     "anchors": have | {rank: anchor},
                     "groups": camps({r: r in have for r in (*have, rank)}),
                 }
-                summary = f"{spell_ranks(list(have))} released the request's slot; {rank} went on without."
+                summary = f"{spell_ranks(list(have))} released the request's slot, and another rank went on without."
                 cited: list[tuple[str, int | None]] = [("released", row) for row in have.values()]
                 if lost := None if buffers else _lost(trail, first, anchor):
                     sure = not spent and is_unique(lost.owner) and lost.role == t.ACTIVE and rank in boot.from_start

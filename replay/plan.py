@@ -29,7 +29,7 @@ def slot_ops(
     for serial, x in enumerate(trail.tenancies):
         quiet = next((row for row in idle if x.since < row and (x.until is None or row < x.until)), None)
         until = (lost.get((x.since, x.slot), quiet) if x.owner != TREE else None) or x.until
-        if not x.stale:
+        if not x.stale and not (x.giver and (x.giver.since, x.slot) in lost):
             moves.append((x.since, START, 2 * serial, x))
         if until is not None and (x.end != RESET or until != x.until):
             handing_on = x.until == until and (until == x.since or x.end in HANDOVERS)
@@ -40,7 +40,7 @@ def slot_ops(
     moves += [(row, AFTER, 0, Op(Do.CHECK, row, "mamba")) for row in idle]
     ops: list[Op] = []
     slots: dict[int, _Slot] = defaultdict(_Slot)
-    holders: dict[Tenancy | None, str | None] = {None: None}
+    holders: dict[Tenancy | None, str | None] = {}
     for row, _, serial, move in sorted(moves, key=lambda move: move[:3]):
         if isinstance(move, Op):
             if move.do is Do.RESET:
@@ -50,7 +50,7 @@ def slot_ops(
             ops += [move] if move.do is not Do.COPY or slots[move.ids[0]].cached else []
         elif serial % 2 == 0:
             holders[move] = None if move.owner == TREE else holder_name(move.owner, serial // 2)
-            ops += slots[move.slot].start(move, holders[move.giver if move.owner == TREE else move])
+            ops += slots[move.slot].start(move, holders.get(move.giver if move.owner == TREE else move))
         elif move.owner != TREE and ((move.since, move.slot) in lost or (row != move.until and trail.shows_loss(move))):
             ops.append(Op(Do.FINISH, row, "mamba", holders[move], invented=True))
         elif move.owner == TREE or row != move.until or move.end not in HANDOVERS or not trail.follows_tree:

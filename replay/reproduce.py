@@ -71,10 +71,16 @@ def reproduce(case: Case, make: Callable[[], Engine], until: Mapping[str, int] |
     if finding and finding.kind == "divergence":
         reached = until is None or all(until.get(rank, -1) >= row for rank, row in anchors.items())
         reproduced, shown = _split(boot, finding, make(), observed, runs) if reached else (False, [])
-    elif finding and (finding.rids or boot.traced) and finding.slots and any(run.operations for run in runs):
+    elif finding and _is_followed(boot, finding) and any(run.operations for run in runs):
         reproduced = all(_shows(finding, observed[rank]) for rank in finding.ranks if rank in observed)
     compared = any(run.figures for run in runs) and (boot.traced or reproduced is not None)
     return Outcome(reproduced, not any(run.mismatches for run in runs) if compared else None, first_bad, shown, runs)
+
+
+def _is_followed(boot: Boot, finding: Finding) -> bool:
+    """Whether operations lead to a finding. One that a single line only states has none."""
+    stated = all(cited.role in ("printed", "reported") for cited in finding.evidence)
+    return bool(finding.slots and (finding.rids or boot.traced) and not stated)
 
 
 def _observe(boot: Boot, rank: str, engine: Engine, own: Script, anchor: int) -> _Observed:

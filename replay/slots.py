@@ -48,7 +48,43 @@ def check_slots(boot: Boot, trails: dict[str, Trail], tally: Tally) -> None:
         ]
     for guard_rank in {event["rank"] for event in boot.of("double_free")} - set(trails):
         tally.findings += _guards(boot, guard_rank, Trail(whole=False)).values()
+    tally.findings += _contradictions(boot) if trails else ()
     tally.blind_spots += _blind_spots(boot, trails)
+
+
+def _contradictions(boot: Boot) -> Iterator[Finding]:
+    """Station lines whose own fields disagree."""
+    slots, buffer = pl.col("slots"), pl.col("buffer")
+    lines = boot.select(["station"], "row", "name", "rid", "slots", "source", "buffer", "index")
+    lines = lines.filter(((pl.col("name") == "free_pingpong") & buffer.is_not_null()) | (slots == pl.col("source")))
+    found = []
+    for row, name, rid, listed, _, held, kept in lines.drop_nulls("slots").iter_rows():
+        own = {slot for slot in listed if slot > 0}
+        owed = {slot for i, slot in enumerate(held or ()) if slot > 0 and i != kept}
+        if name == "first_state":
+            found.append((row, rid, "aliasing", own, "The request's own slot is the tree's state that it copies."))
+        elif own - owed:
+            found.append(
+                (row, rid, "aliasing", own - owed, "The request released a slot that it had left to the tree.")
+            )
+        else:
+            found.append(
+                (row, rid, "leak", owed - own, "The request neither released nor cached a slot of its buffer.")
+            )
+    for row, rid, kind, ids, summary in [case for case in found if case[3]][:MAX_GUARDED]:
+        yield boot.finding(
+            kind,
+            row,
+            summary,
+            [("printed", row)],
+            certainty=SUSPECTED,
+            owner_certainty=SUSPECTED,
+            blind_spot="Only this line shows it; `kvforensics record` would show what was moved.",
+            pool="mamba",
+            slots=tuple(sorted(ids)),
+            rids=(rid,),
+            amount=len(ids),
+        )
 
 
 def _blind_spots(boot: Boot, trails: dict[str, Trail]) -> Iterator[str]:
@@ -67,14 +103,21 @@ def _blind_spots(boot: Boot, trails: dict[str, Trail]) -> Iterator[str]:
 
 def _conflict(boot: Boot, conflict: Conflict) -> Finding:
     first, second, doubt = conflict.first, conflict.second, conflict.doubt
-    kind, row = "aliasing", second.since
+    kind, detail, row = "aliasing", None, second.since
     if conflict.kind == "freed_from_tree":
         summary = "The request handed the slot to the tree and then freed it, so it is both free and cached."
-        cited = [("cached", first.since), ("freed", row)]
+        cited = [("cached", first.until), ("freed", row)]
+    elif conflict.kind == "cached_after_free":
+        summary = "The request freed the slot and then handed it to the tree, so it is both free and cached."
+        cited = [("freed", first.until), ("cached", row)]
     elif conflict.kind == "released_twice":
-        kind, summary = "double_free", "The request gave the slot back and then freed it, with no batch in between."
-        cited = [("released", first.until or first.since), ("again", row)]
+        kind, summary = "double_free", "The request gave the slot up and then freed it, with no batch in between."
+        cited = [("released", first.until), ("again", row)]
         doubt = "No guard line confirms it, and a second draw by the request would not print."
+        if victim := conflict.victim:
+            detail, summary = "recycled", f"{summary} Request {victim.owner} had drawn it meanwhile."
+            cited.insert(1, ("drawn since", victim.since))
+            doubt = None if victim.seen > row and victim.tracked and is_unique(victim.owner) else doubt
     else:
         other = "the tree named it as a node's state" if second.owner == TREE else f"request {second.owner} got it too"
         outcome = "used it again afterwards" if conflict.proof is not None else "printed no release"
@@ -87,6 +130,7 @@ def _conflict(boot: Boot, conflict: Conflict) -> Finding:
         row,
         summary,
         cited,
+        detail=detail,
         certainty=SUSPECTED if doubt else PROVEN,
         owner_certainty=SUSPECTED if doubt or not all(map(is_unique, rids)) else PROVEN,
         blind_spot=doubt,
@@ -114,10 +158,13 @@ def _guarded(boot: Boot, trail: Trail, slot: int, guard: Event) -> Finding:
     releases = [] if stopped else sorted(releases, key=lambda x: x.until or 0)
     # The guard speaks at most a few calls after the second release. That one has no draw of its own, if it printed.
     last = releases[-1] if releases and boot.events["step"][releases[-1].until or 0] == guard["step"] else None
+    # A stale release of a recycled slot passes the guard, which then stops the rightful one.
+    last = next((x for x in releases if x.stale), last)
     again = last if last and last.since == last.until else None
-    earlier = [x for x in releases if x is not again]
+    earlier = [x for x in releases if not again or (x.until or 0) < again.since]
     first = next((x for x in reversed(earlier) if again and x.owner == again.owner), earlier[-1] if earlier else None)
     same = bool(again and first and first.owner == again.owner)
+    between = bool(again and first and any((first.until or 0) < x.since < again.since for x in past))
     told = any(e["name"] == "USE-AFTER-RECYCLE" and e["slots"] == [slot] for e in boot.of("provenance"))
     missing = "" if again and first else " The trail shows at most one of the two releases."
     return boot.finding(
@@ -129,7 +176,7 @@ def _guarded(boot: Boot, trail: Trail, slot: int, guard: Event) -> Finding:
             ("again", again.since if again else None),
             ("guard", guard["row"]),
         ],
-        detail="recycled" if told or (same and first is not earlier[-1]) else None,
+        detail="recycled" if told or (same and between) else None,
         owner_certainty=None if not last else PROVEN if same and is_unique(last.owner) else SUSPECTED,
         pool="mamba",
         slots=(slot,),

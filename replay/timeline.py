@@ -164,8 +164,9 @@ class Boot:
 
     @cached_property
     def elisions(self) -> list[int]:
-        """The rows at which someone left out lines of a running server. Dots in its last traceback hide none."""
-        served = max((self._rows[name][-1] for name in SERVING if name in self._rows), default=-1)
+        """The rows at which someone left out lines of a running server. Dots among its tracebacks hide none."""
+        ends = [self._rows[name][-1] for name in SERVING if name in self._rows]
+        served = max([-1, *ends, *self._rows.get("exception", ())[:1]])
         return [row for row in self._rows.get("elision", ()) if row < served]
 
     @cached_property
@@ -233,3 +234,4 @@ class Tally:
     compared: int = 0
     agreed: int = 0
     operations: int = 0
+    unexplained: bool = False  # the server's counters left a ledger's, so silence is no clean bill

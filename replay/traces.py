@@ -123,6 +123,7 @@ def _unexplained(boot: Boot, ledger: Ledger, tally: Tally) -> Iterator[Finding]:
     if ledger.mismatch is None:
         return
     row, off = ledger.mismatch
+    tally.unexplained = True
     event = boot.event(row)
     figures = ", ".join(f"{name} is {theirs} and not {ours}" for name, (ours, theirs) in off.items())
     tally.blind_spots.append(

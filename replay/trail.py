@@ -26,6 +26,11 @@ BUFFER_KEYS = ("donate", "free_pingpong")
 KINDS = ("station", "cap", "extent", "reset", "flush", "residents", "retract", "void", "rollback", "slot_kept",
          "release_failed", "malformed")  # fmt: skip
 COLUMNS = ("kind", "name", "rid", "slots", "source", "buffer", "index", "new", "n", "count", "reqs", "forward")
+SECOND_RELEASES: dict[tuple[str | None, str], str] = {
+    ("give_back", "free"): "released_twice",
+    ("relinquish", "free"): "freed_from_tree",
+    ("free", "relinquish"): "cached_after_free",
+}
 ROLLBACK_WARNINGS = 3  # later rollbacks print nothing
 
 
@@ -50,11 +55,12 @@ class Tenancy:
 
 @dataclass(frozen=True)
 class Conflict:
-    kind: str  # shared, contested, freed_from_tree, released_twice
+    kind: str  # shared, contested, freed_from_tree, cached_after_free, released_twice
     first: Tenancy
     second: Tenancy
     proof: int | None
     doubt: str | None = None
+    victim: Tenancy | None = None  # had drawn the slot between two releases
 
 
 @dataclass
@@ -75,6 +81,9 @@ class Trail:
         self.held: dict[str, list[Tenancy]] = defaultdict(list)
         self.spent: set[tuple[str, str]] = set()
         self._waiting: list[Tenancy] = []
+        self._gave_up: dict[str, Tenancy] = {}  # by cut id, until that request is planned or draws again
+        self._finished = -1  # the row of the latest release after a forward pass
+        self._matched = -1  # and of the latest draw at prefix match, which comes before a pass's own draws
         self._step: int | None = None
         self._forward: int | None = None
         self._rollbacks = 0
@@ -109,6 +118,7 @@ class Trail:
                 self._lazy = self._lazy or bool(buffer and -1 in buffer)
                 handler(row, name, rid, [s for s in slots or () if s > 0], source, buffer, index, new)
                 self.spent.add((rid, name))
+                self._finished = row if name in RELEASE_KEYS else self._finished
         self._close_contests()
         return self
 
@@ -156,6 +166,8 @@ class Trail:
                 tenancy.admitted or n >= THROTTLE_FROM or any(may_be_same(r, tenancy.owner) for r in rids)
             )
         self._waiting = []
+        for rid in rids:
+            self._gave_up.pop(rid[:8], None)
 
     def _hole(self) -> None:
         """Lines are missing here."""
@@ -163,6 +175,7 @@ class Trail:
         self._untrack(lambda _: True)
 
     def _untrack(self, which: Callable[[Tenancy], bool]) -> None:
+        self._gave_up = {key: tenancy for key, tenancy in self._gave_up.items() if not which(tenancy)}
         for tenancies in self.held.values():
             for tenancy in tenancies:
                 tenancy.tracked = tenancy.tracked and not which(tenancy)
@@ -187,6 +200,7 @@ class Trail:
             self._claim(row, name, rid, slot, ACTIVE)
 
     def _provisional(self, row: int, name: str, rid: str, slots: list[int], *_: Any) -> None:
+        self._matched = row
         for slot in slots:
             if name == "alloc_cow" or not self._own(rid, slot):
                 self._waiting.append(self._claim(row, name, rid, slot, PROVISIONAL))
@@ -216,9 +230,7 @@ class Trail:
         for slot in source or ():
             holder = self.last.get(slot)
             # The source was the tree's at match time, and may have been evicted for this very batch.
-            if slot > 0 and not (
-                holder and holder.until is None and holder.batches == self.batches and holder.owner != TREE
-            ):
+            if slot > 0 and not (holder and holder.until is None and holder.owner != TREE and self._just(holder)):
                 self._named_by_tree(row, "cow_src", rid, [slot])
 
     def _donate(self, row: int, name: str, rid: str, slots: list[int], *extra: Any) -> None:
@@ -250,6 +262,11 @@ class Trail:
     def _own(self, rid: str, slot: int) -> Tenancy | None:
         return next((t for t in self.held.get(rid, ()) if t.slot == slot), None)
 
+    def _just(self, tenancy: Tenancy) -> bool:
+        """Whether it began in this pass. Where EXTENT is throttled, other requests' lines show that a pass is over."""
+        over = max(self._finished, self._matched if tenancy.began in ("alloc", "alloc_pingpong") else -1)
+        return tenancy.batches == self.batches and tenancy.since > over
+
     def _supersede(self, row: int, rid: str, keep: Any) -> None:
         """A request has one active slot, so any other that it seemed to hold was released or lost."""
         for tenancy in list(self.held.get(rid, ())) if is_unique(rid) else ():
@@ -272,21 +289,21 @@ class Trail:
         self.tenancies.append(tenancy)
         if owner != TREE:
             self.held[owner].append(tenancy)
+            self._gave_up.pop(owner[:8], None)
         return tenancy
 
     def _let_go(self, row: int, station: str, rid: str, slot: int, role: str) -> None:
-        tenancy, before = self._own(rid, slot), self.last.get(slot)
+        tenancy = self._own(rid, slot)
         if tenancy is None:
-            if before and (conflict := self._already_gone(station, rid, before)):
-                again = Tenancy(slot, rid, role, row, station, self.batches, row, row, station, stale=True)
-                self.tenancies.append(again)
-                self.conflicts.append(Conflict(conflict, before, again, row))
+            if self._second_release(row, station, rid, slot):
                 return
             tenancy = self._claim(row, station, rid, slot, role)
         elif tenancy.rival:
             self._decide(tenancy, tenancy.rival, row, station)
         tenancy.seen = row
         self._end(tenancy, row, station)
+        if role != BUFFER and self._step is not None and self._step < THROTTLE_FROM:
+            self._gave_up[rid[:8]] = tenancy
         if station in HANDOVERS and self.follows_tree:
             cached = Tenancy(slot, TREE, CACHED, row, station, self.batches, row, giver=tenancy)
             self.tenancies.append(cached)
@@ -294,24 +311,30 @@ class Trail:
                 self._end(self.last[slot], row, SILENT)
                 self.last[slot] = cached
 
-    def _already_gone(self, station: str, rid: str, before: Tenancy) -> str | None:
-        """A request needs a batch to get a slot back, so `free` right after it gave the slot up is a second release."""
-        unthrottled = self._step is not None and self._step < THROTTLE_FROM
-        if station != "free" or not unthrottled:
-            return None
-        if (
-            before.giver
-            and (before.giver.owner, before.began) == (rid, "relinquish")
-            and before.batches == self.batches
-        ):
-            return "freed_from_tree" if before.until is None else None
-        given_back = (before.owner, before.end) == (rid, "give_back") and before.batches == self.batches
-        return "released_twice" if given_back else None
+    def _second_release(self, row: int, station: str, rid: str, slot: int) -> bool:
+        """A request needs a batch to get a slot back, so letting it go again before one is a fault."""
+        first = self._gave_up.get(rid[:8])
+        if first is None or (first.owner, first.slot) != (rid, slot) or (self._step or 0) >= THROTTLE_FROM:
+            return False
+        now = self.last[slot]
+        kind = SECOND_RELEASES.get((first.end, station))
+        if kind is None or (kind == "cached_after_free" and now is not first):
+            return False
+        again = Tenancy(slot, rid, ACTIVE, row, station, self.batches, row, row, station, stale=True)
+        self.tenancies.append(again)
+        if kind == "cached_after_free":
+            self.last[slot] = Tenancy(slot, TREE, CACHED, row, station, self.batches, row, giver=again)
+            self.tenancies.append(self.last[slot])
+        elif kind == "freed_from_tree" and not (now.giver is first and now.until is None):
+            kind = "released_twice"  # the tree has let go of it since
+        victim = now if now.until is None and now.role == ACTIVE and self.would_print(now) else None
+        self.conflicts.append(Conflict(kind, first, again, row, victim=victim))
+        return True
 
     def _decide(self, holder: Tenancy, rival: Tenancy, row: int, station: str) -> None:
         """The holder is seen with the slot after its rival claimed it."""
         # The tree backs a state up while inserting it, before the line of the handover prints.
-        in_passing = rival.began == "backup" and station in HANDOVERS and rival.batches == self.batches
+        in_passing = rival.began == "backup" and station in HANDOVERS and self._just(rival)
         if not holder.tracked or in_passing or self._lazy and holder.role == BUFFER:  # noqa: RUF021
             self._dismiss(holder, redrawn_at=None if in_passing else row)
             return
@@ -354,7 +377,7 @@ class Trail:
         for holder in [t for held in self.held.values() for t in held if t.rival]:
             rival = holder.rival
             assert rival
-            in_passing = rival.began == "backup" and rival.batches == self.batches
+            in_passing = rival.began == "backup" and self._just(rival)
             if self.whole and holder.tracked and not in_passing and not (self._lazy and holder.role == BUFFER):
                 doubt = "The first holder is not seen again, and a few kinds of release print no line."
                 self.conflicts.append(Conflict("contested", holder, rival, None, doubt))

@@ -96,7 +96,7 @@ def test_a_time_as_people_type_it(when):
 
 
 def test_a_split_is_lag_until_a_second_rank_reaches_it():
-    codes = [kvforensics.diff(SPLIT, when).exit_code for when in ("step:94", "line:1132", "line:1139", "step:95")]
+    codes = [kvforensics.diff(SPLIT, when).exit_code for when in ("step:94", "line:1132", "line:1138", "step:95")]
     assert codes == [0, 0, 1, 1]
 
 

@@ -31,7 +31,8 @@ TRAILS = {
     "the tree backs up a live slot": (["alloc a 7", "batch", "backup node4 7", "batch", "free a 7"], ALIAS),
     "the backup is part of the insert": (["alloc a 7", "batch", "backup node4 7", "relinquish a 7"], []),
     "cached and then freed": (["alloc a 7", "relinquish a 7", "free a 7"], ALIAS),
-    "draws were hidden": (["alloc_cow a 7", "give_back a 7", "give_back a 7", "batch", "free a 7", "free b 2"], []),
+    "draws were hidden": (
+        ["alloc_cow a 7", "give_back a 7", "give_back a 7", extent(2, ("a", 0, 8)), "free a 7", "free b 2"], []),
     "a donation was de-duplicated": (
         ["alloc_pingpong a 1,2", "donate a 1 new=3", "batch", "backup node4 3", "batch", "free_pingpong a 3,2"], []),
     "other buffer slots were released": (
@@ -79,6 +80,50 @@ def test_a_slot_freed_again_after_another_request_drew_it(analyze):
     text = one_rank("alloc_cow a 7", "give_back a 7", "alloc b 7", "free b 7", "free a 7", guard)
     [found] = analyze(text).findings
     assert (found.kind, found.detail, found.rids) == ("double_free", "recycled", ("a" * 12,))
+
+
+def shown(analysis):
+    return [(f.kind, f.detail, f.certainty, f.slots, f.rids[:1]) for f in analysis.findings]
+
+
+A, OTHERS = ("a" * 12,), extent(2, ("z", 0, 8))
+SECOND_RELEASES = {
+    "freed a batch later": (["relinquish a 7", OTHERS, "free a 7"], [("aliasing", None, "proven", (7,), A)]),
+    "admitted again first": (["relinquish a 7", extent(2, ("a", 0, 8)), "free a 7"], []),
+    "cached after its free": (["free a 7", "relinquish a 7"], [("aliasing", None, "proven", (7,), A)]),
+    "recycled": (["give_back a 7", "alloc b 7", OTHERS, "free a 7", "free b 7"],
+                 [("double_free", "recycled", "proven", (7,), A)]),
+    "a kept slot is freed": (["free a 7", "free_pingpong a 1,2 keep_idx=0 buf=[1, 2]"],
+                             [("aliasing", None, "suspected", (1,), A)]),
+    "it copies its own slot": (["first_state a 7 cow_src=[7]"], [("aliasing", None, "suspected", (7,), A)]),
+    "named in a later pass": (["alloc_cow b 3", "first_state b 3 cow_src=[7]", "free a 7"],
+                              [("aliasing", None, "proven", (7,), A)]),
+    "evicted for this pass": (["first_state b 3 cow_src=[7]", "free a 7"], []),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", SECOND_RELEASES)
+def test_what_follows_a_draw(name, write):
+    lines, wanted = SECOND_RELEASES[name]
+    result = kvforensics.reproduce(write(one_rank("alloc a 7", *lines)), device="cpu")
+    assert shown(result.analysis) == wanted
+    assert result.replay.reproduced is (True if wanted and wanted[0][2] == "proven" else None)
+
+
+def test_both_slots_of_a_buffer_are_one_leak_also_where_a_trail_stopped(analyze):
+    lines = [f"TP0,TP1 | {BOOT}", "TP0,TP1 | alloc_pingpong a 6,7", "TP1 | #924D CAP REACHED: 1 station event(s)"]
+    [found] = analyze(log(*lines) + idle_check("TP0", [6, 7]) + idle_check("TP1", [6, 7])).findings
+    assert (found.slots, found.amount, found.ranks, found.rids) == ((6, 7), 2, ("TP0", "TP1"), A)
+
+
+def test_one_ranks_idle_check_is_no_difference_between_equal_ledgers(write):
+    path = write(log(f"TP0,TP1 | {BOOT}", "TP0,TP1 | alloc a 7") + idle_check("TP0", [7]))
+    assert (kvforensics.analyze(path).verdict, kvforensics.diff(path).exit_code) == ("defect", 0)
+
+
+def test_no_owner_is_proven_across_lines_left_out(analyze):
+    text = one_rank("alloc a 7") + "... (400 lines omitted) ...\n" + idle_check("TP0", [7])
+    assert analyze(text).findings[0].owner_certainty == "suspected"
 
 
 def test_the_switch_is_named_when_the_trail_is_off(analyze):
@@ -168,6 +213,12 @@ def test_a_node_that_hangs_ends_its_own_file(write):
     lines = log(*batches, "PP0 +300 | Watchdog timeout (self.watchdog_timeout=300)").splitlines(keepends=True)
     files = [write("".join(line for line in lines if rank in line), rank) for rank in ("PP0", "PP1")]
     assert details(kvforensics.analyze(files)) == [("missing_batch", "suspected")]
+
+
+def test_a_collectives_timeout_has_a_clock_of_its_own(analyze):
+    timeout = "[rank1]:[E904 22:00:00.1 ProcessGroupNCCL.cpp:6] [Rank 1] Watchdog caught collective operation timeout"
+    analysis = analyze(log(f"PP0,PP1 | {BOOT}", f"PP0,PP1 | {prefill(1)}", f"PP0 | {prefill(2)}", timeout))
+    assert (details(analysis), analysis.crash.time.hour) == ([("missing_batch", "suspected")], 22)
 
 
 def test_tp_ranks_compare_on_their_busy_checks(analyze):

@@ -43,6 +43,10 @@ def test_counters_that_the_trace_cannot_explain_prove_nothing(analyze):
     assert "stops explaining" in analysis.coverage.blind_spots[0]
 
 
+def test_an_unseen_lock_is_no_clean_bill(analyze):
+    assert analyze(trace("TP0", *CACHED, "batch 14/0/2")).verdict == "inconclusive"
+
+
 def test_the_ledger_ends_where_the_tree_takes_a_page_twice(write):
     twice = ["free rid=a ids=1,2", "free rid=a ids=2", "draw rid=b ids=2,3,2", "insert rid=b tip=0 ids=2,3,2"]
     result = kvforensics.reproduce(write(trace("TP0", *DRAW, *twice, "lock rid=b tip=2", "batch 14/0/3")), device="cpu")

@@ -135,4 +135,6 @@ def headline(analysis: Analysis) -> tuple[str, str]:
         return "CRASH", crash_subject(analysis.crash)
     if analysis.verdict == "clean":
         return "CLEAN", "nothing is wrong in what this log shows"
+    if analysis.coverage.operations:
+        return "INCONCLUSIVE", "the log does not explain the server's own counters"
     return "INCONCLUSIVE", "this log holds nothing to check"

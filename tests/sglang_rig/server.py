@@ -186,7 +186,10 @@ def main(folder, spec):
             # Six prompts that fit together and outgrow the pool: this retracts whatever the timing.
             long = {"max_new_tokens": 90, "temperature": 0, "ignore_eos": True}
             post(spec.port, "/generate", {"input_ids": [[100 + i] * 8 for i in range(6)], "sampling_params": long})
-            post(spec.port, "/flush_cache", {})
+            for _ in range(100):  # it is refused while a stage is still at work
+                time.sleep(0.3)
+                if post(spec.port, "/flush_cache", {}) == 200:
+                    break
             answered += traffic(spec.port, 4, seed=2)
             time.sleep(0.5)
     (folder / "result.json").write_text(json.dumps({"answered": answered}))
