@@ -13,7 +13,7 @@ from pathlib import Path
 
 from server import ISOLATED, Spec, post, raise_loopback, running, traffic
 
-ROUNDS, REQUESTS = 60, 24
+ROUNDS, REQUESTS = 300, 8
 
 
 def turn(port, processes, seed):

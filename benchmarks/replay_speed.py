@@ -18,15 +18,16 @@ from kvforensics.replay.ops import Do, Op
 POOL, RUNNING, REQUESTS = 500_000, 32, 10_000
 
 
-def bare_allocator(ops):
-    """Nothing but `alloc` and `free`. Returns what it drew."""
+def bare_allocator(ops, drawn=None):
+    """Nothing but `alloc` and `free`."""
     allocator, held = TokenToKVPoolAllocator(POOL, torch.float16, "cpu", None, False), {}
     for op in ops:
-        if op.do is Do.DRAW:
-            held[op.rid] = allocator.alloc(op.pages)
-        else:
-            allocator.free(held[op.rid])
-    return held
+        if op.do is Do.RELEASE:
+            allocator.free(held.pop(op.rid))
+            continue
+        held[op.rid] = allocator.alloc(op.pages)
+        if drawn is not None:
+            drawn[op.rid] = held[op.rid].tolist()
 
 
 def engine(ops):
@@ -44,7 +45,7 @@ def workload(longest):
         ops.append(Op(Do.DRAW, rid=live[-1], pages=rng.randint(1, longest)))
         if len(live) > RUNNING:
             ops.append(Op(Do.RELEASE, rid=live.pop(rng.randrange(RUNNING))))
-    drawn = {rid: ids.tolist() for rid, ids in bare_allocator(ops).items()}
+    bare_allocator(ops, drawn := {})
     return ops, [op._replace(ids=drawn[op.rid]) for op in ops]
 
 

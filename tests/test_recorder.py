@@ -5,12 +5,14 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import MagicMock, call
 
 import pytest
 from support import FIXTURES, LEAK, run
 
 import kvforensics
 from kvforensics.recorder.callers import token
+from kvforensics.recorder.writer import Snapshot
 
 WRITING = """
 import os, resource, signal, sys, time
@@ -53,6 +55,18 @@ def test_a_full_disk_is_written_into_the_log(tmp_path):
     coverage, log = record(tmp_path, prepare="resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))")
     assert "File too large" in log
     assert (coverage.malformed, "no closing line" in coverage.blind_spots[0]) == (0, True)
+
+
+def test_a_snapshot_of_device_memory_is_read_only_once_it_has_arrived(monkeypatch):
+    device = MagicMock(is_cpu=False)
+    device.to().tolist.return_value = [[1, 2], [3]]
+    device.Event().query.side_effect = [False, True]
+    device.reset_mock()
+    monkeypatch.setattr("torch.get_device_module", lambda _: device)
+    snapshot = Snapshot(device)
+    assert device.mock_calls == [call.to("cpu", non_blocking=True), call.Event(), call.Event().record()]
+    assert snapshot.values() == [1, 2, 3]
+    assert device.mock_calls[3:] == [call.Event().query(), call.Event().query(), call.to().tolist()]
 
 
 @pytest.mark.parametrize("rid", ["a b", "x\n[2026] #KVT free", "a:1,b", "", "ends.", "é"])

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from functools import cache
 from types import CodeType, FrameType
 from typing import NamedTuple
 from urllib.parse import quote
@@ -41,6 +40,7 @@ class Caller(NamedTuple):
 
 
 class _Code(NamedTuple):
+    code: CodeType  # kept alive, so that its id is not reused
     file: str | None  # None for plumbing
     evicts: bool
     has_request: bool
@@ -55,15 +55,19 @@ def token(rid: object) -> str:
     )
 
 
-@cache
+_described: dict[int, _Code] = {}  # by id, since hashing a code object walks all of it
+
+
 def _describe(code: CodeType) -> _Code:
     plumbing = code.co_name in PLUMBING_FUNCTIONS or any(part in code.co_filename for part in PLUMBING_FILES)
-    return _Code(
+    _described[id(code)] = _Code(
+        code,
         None if plumbing else quote(os.path.basename(code.co_filename)),
         "evict" in code.co_name,
         "req" in code.co_varnames + code.co_cellvars,
         code.co_name.startswith(CEILINGS),
     )
+    return _described[id(code)]
 
 
 def caller() -> Caller:
@@ -72,7 +76,7 @@ def caller() -> Caller:
     for _ in range(MAX_FRAMES):
         if frame is None:
             break
-        code = _describe(frame.f_code)
+        code = _described.get(id(frame.f_code)) or _describe(frame.f_code)
         if site is None and code.file:
             site = f"{code.file}:{frame.f_lineno}"
         if code.is_ceiling:

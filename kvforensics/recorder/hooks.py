@@ -143,7 +143,7 @@ def _start(scheduler: Any, package: str, folder: str, understood: set[type], mis
     version = "".join(str(getattr(sys.modules[package], "__version__", "unknown")).split())
     recording = Recording(scheduler, writer)
     recording.put(line, "begin", f" version={lines.VERSION} {package}={version} cache={type(recording.tree).__name__}")
-    with recording.guarded():
+    with recording.guard:
         recording.describe_pools()
         for why in _not_understood(scheduler, recording, understood):
             recording.gap(f"{why} is not understood, so only batches are recorded")

@@ -4,8 +4,7 @@ A method gets the call, then its arguments, the named ones last.
 """
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from kvforensics.recorder import lines
@@ -26,9 +25,24 @@ def _slots(req: Any) -> list[Any]:
     return [slots for slots in held if slots is not None]
 
 
+class Guard:
+    """Around the recorder's own work. If that fails the trace says so, and the server goes on."""
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self.on_error = on_error
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if isinstance(error, Exception):
+            self.on_error(error)
+        return isinstance(error, Exception)
+
+
 class Recording:
     def __init__(self, scheduler: Any, writer: Writer) -> None:
-        self.writer = writer
+        self.writer, self.guard = writer, Guard(self._failed)
         self.kv, self.rows = scheduler.token_to_kv_pool_allocator, scheduler.req_to_token_pool
         self.tree, self.mamba = scheduler.tree_cache, getattr(self.rows, "mamba_allocator", None)
         self.page = getattr(self.kv, "page_size", 1)
@@ -50,15 +64,10 @@ class Recording:
         report(why)
         self.put(line, "gap", f" why={' '.join(why.split())}")
 
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        """The recorder's own work. If it fails the trace says so, and the server goes on."""
-        try:
-            yield
-        except Exception as error:
-            if self.detailed:
-                self.detailed = False
-                self.gap(f"a hook failed with {type(error).__name__} at {caller().site}; only batches follow")
+    def _failed(self, error: BaseException) -> None:
+        if self.detailed:
+            self.detailed = False
+            self.gap(f"a hook failed with {type(error).__name__} at {caller().site}; only batches follow")
 
     def describe_pools(self) -> None:
         for name, pool, page in (("kv", self.kv, self.page), ("mamba", self.mamba, 1), ("req", self.rows, 1)):
@@ -88,7 +97,7 @@ class Recording:
 
     def alloc(self, call: Call, allocator: Any, *arguments: Any) -> Any:
         result = call()
-        with self.guarded():
+        with self.guard:
             pool, who = self.pools[id(allocator)], caller()
             if result is None:
                 wanted = arguments[0] if arguments and isinstance(arguments[0], int) else 0
@@ -113,7 +122,7 @@ class Recording:
         return self._free(call, allocator, arguments, 1)
 
     def _free(self, call: Call, allocator: Any, tensors: tuple[Any, ...], page: int) -> Any:
-        with self.guarded():
+        with self.guard:
             for ids in () if self._inside else tensors:
                 if ids.numel():
                     who = caller()
@@ -130,24 +139,24 @@ class Recording:
         return self.quietly(call)
 
     def clear(self, call: Call, *_: Any) -> Any:
-        with self.guarded():
+        with self.guard:
             self.tips.known.clear()
             self.put(line, "flush", f" at={caller().site}")
         return call()
 
     def alloc_rows(self, call: Call, _: Any, reqs: Any, *__: Any) -> Any:
         new = []
-        with self.guarded():
+        with self.guard:
             new = [req for req in reqs if _row(req) is None]
         result = call()
-        with self.guarded():
+        with self.guard:
             site = caller().site
             for req in new if result is not None else ():
                 self.put(lines.moved, "draw", "req", Caller(req.rid, site, False), [_row(req)])
         return result
 
     def free_row(self, call: Call, _: Any, req: Any, *__: Any) -> Any:
-        with self.guarded():
+        with self.guard:
             if _row(req) is not None:
                 self.put(lines.moved, "free", "req", caller()._replace(rid=req.rid), [_row(req)])
         return call()
@@ -156,7 +165,7 @@ class Recording:
 
     def match(self, call: Call, _: Any, params: Any, *__: Any) -> Any:
         result = call()
-        with self.guarded():
+        with self.guard:
             who, node = caller(), result.last_device_node
             who = who._replace(rid=getattr(params.req, "rid", who.rid))
             length = result.device_prefix_len if hasattr(result, "device_prefix_len") else len(result.device_indices)
@@ -169,13 +178,13 @@ class Recording:
 
     def split(self, call: Call, *_: Any) -> Any:
         node = call()
-        with self.guarded():
+        with self.guard:
             self.put(lines.at_node, "split", caller(), self.tips.of(node), self.page)
         return node
 
     def insert(self, call: Call, cache: Any, params: Any, *__: Any) -> Any:
         result = call()
-        with self.guarded():
+        with self.guard:
             if not cache.disable:
                 taken = params.mamba_value is not None and not result.mamba_exist
                 state = Snapshot(params.mamba_value) if taken else None
@@ -189,7 +198,7 @@ class Recording:
         return self._at_node("unlock", call, cache, arguments[0])
 
     def _at_node(self, op: str, call: Call, cache: Any, node: Any) -> Any:
-        with self.guarded():  # before the call, which may raise on an underflow
+        with self.guard:  # before the call, which may raise on an underflow
             if node is not None and not cache.disable:
                 self.put(lines.at_node, op, caller(), self.tips.of(node), self.page)
         return call()
@@ -198,7 +207,7 @@ class Recording:
 
     def finish(self, call: Call, *arguments: Any) -> Any:
         result = call()
-        with self.guarded():
+        with self.guard:
             who = caller()._replace(rid=arguments[0].rid)
             self.put(line, "finish", f"{who.fields} at={who.site}")
         return result
@@ -216,7 +225,7 @@ class Recording:
         """A batch's line goes before its draws, but its lengths are known only after them."""
         counters = None
         starts: Snapshot | list[int] | None = None
-        with self.guarded():
+        with self.guard:
             counters = self.counters()
             starts = Snapshot(batch.seq_lens_cpu) if decoding else None
         began, self._batch, self._decoding, self._held = time.time(), batch, decoding, []
@@ -224,7 +233,7 @@ class Recording:
             return call()
         finally:
             held, self._held = self._held, None
-            with self.guarded():
+            with self.guard:
                 self._batches += 1
                 mode, rids = "decode" if decoding else "extend", [req.rid for req in batch.reqs]
                 starts = starts or list(batch.prefix_lens or ())
@@ -237,7 +246,7 @@ class Recording:
                 self.writer.put(entry)
 
     def idle(self, call: Call, scheduler: Any, *_: Any) -> Any:
-        with self.guarded():
+        with self.guard:
             if self._busy and scheduler.is_fully_idle():
                 self.put(line, "idle", self.counters())
                 self._busy = False

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-FLUSH_SECONDS = 0.025
+FLUSH_SECONDS = 0.05
 ALIVE_SECONDS = 10.0
 DEVICE_SECONDS = 600.0
 MAX_BACKLOG = 500_000
@@ -22,27 +22,34 @@ logger = logging.getLogger("kvforensics")
 class Snapshot:
     """A tensor's values as they are now, readable later on another thread without a wait on this one."""
 
-    __slots__ = ("copied", "tensor")
+    __slots__ = ("copied", "held")
 
     def __init__(self, tensor: Any) -> None:
         self.copied = None
-        if tensor.device.type == "cpu":
-            self.tensor = tensor.clone()
+        if tensor.is_cpu:  # nothing to wait for, and a tensor on the other thread would fight for the GIL
+            self.held = tensor.tolist()
         else:
             import torch
 
-            self.tensor = tensor.to("cpu", non_blocking=True)
+            self.held = tensor.to("cpu", non_blocking=True)
             self.copied = torch.get_device_module(tensor.device).Event()
             self.copied.record()
 
     def values(self) -> list[int]:
-        deadline = None
-        while self.copied is not None and not self.copied.query():
-            deadline = deadline or time.monotonic() + DEVICE_SECONDS
-            if time.monotonic() > deadline:
-                raise TimeoutError("the device does not answer")
-            time.sleep(0.002)
-        return list(self.tensor.reshape(-1).tolist())
+        if self.copied is not None:
+            deadline = time.monotonic() + DEVICE_SECONDS
+            while not self.copied.query():
+                if time.monotonic() > deadline:
+                    raise TimeoutError("the device does not answer")
+                time.sleep(0.002)
+            self.held, self.copied = self.held.tolist(), None
+        return _flat(self.held)
+
+
+def _flat(values: Any) -> list[int]:
+    if not isinstance(values, list):
+        return [values]
+    return [value for row in values for value in _flat(row)] if values and isinstance(values[0], list) else values
 
 
 def line(op: str, fields: str = "") -> Iterable[tuple[str, str]]:

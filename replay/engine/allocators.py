@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from kvforensics.replay.engine.buffers import Buffer, ElasticBuffer
-from kvforensics.replay.engine.tensors import INDEX, ROW, Ids, joined, upload
+from kvforensics.replay.engine.tensors import INDEX, ROW, Ids, count_of, joined, upload
 
 
 class Allocator(ABC):
@@ -65,15 +65,16 @@ class FreeList(Allocator):
         if count > self._available:
             return None
         self._available -= count
-        parts = []
-        while count:
-            head = self._segments.popleft()
-            if len(head) > count:
-                self._segments.appendleft(head[count:])
-                head = head[:count]
-            parts.append(head)
-            count -= len(head)
-        return upload(parts[0], self.device) if len(parts) == 1 else joined(parts, self.device)
+        parts = [self._segments.popleft()]
+        length = count_of(parts[0])
+        # Joining all of a FIFO list pays, since the whole is then used up before the next join.
+        while length < count or (len(parts) > 1 and self._segments and not self.last_in_first_out):
+            parts.append(self._segments.popleft())
+            length += count_of(parts[-1])
+        head = upload(parts[0], self.device) if len(parts) == 1 else joined(parts, self.device)
+        drawn, rest = head.split_with_sizes((count, length - count))
+        self._segments.appendleft(rest)
+        return drawn
 
     def take(self, ids: Sequence[int]) -> None:
         self._taken += ids
@@ -82,7 +83,7 @@ class FreeList(Allocator):
 
     def free(self, ids: Ids) -> None:
         (self._segments.appendleft if self.last_in_first_out else self._segments.append)(ids)
-        count = len(ids)
+        count = count_of(ids)
         self._available += count
         self._pushed += count
 

@@ -7,63 +7,83 @@ import torch
 from kvforensics.replay.engine.tensors import INDEX, PATTERN, Ids, upload
 
 QUEUE = 1 << 16
+SHIFT, NO_MISREAD = 32, 2**63 - 1
 
 
 class Buffer:
-    """Host ids are queued, and written and then read in one step each, until an id comes up a second time."""
+    """Host ids are queued, and written and then read in one step each, until an id comes up a second time.
+
+    Device ids are written and read at once. What was read is compared in batches.
+    """
 
     def __init__(self, ids: int, width: int, device: torch.device) -> None:
         self.device, self.width = device, width
         self.data = self._allocate(ids)
-        # For each id, the reader and the writer of its first misread. The last entry takes the good reads.
-        self._misread = torch.zeros((ids + 1, 2), dtype=PATTERN, device=device)
+        self._firsts = self.data[:, 0]
+        # For each id, its oldest misreader, shifted, and the writer that it found.
+        self._misread = torch.full((ids,), NO_MISREAD, dtype=INDEX, device=device)
         self._touched: set[int] = set()
         self._writes: tuple[list[int], list[int]] = ([], [])
         self._reads: tuple[list[int], list[int], list[int]] = ([], [], [])
+        self._loaded: list[tuple[torch.Tensor, torch.Tensor, int, int, int]] = []
+        self._unchecked = 0
 
     def write(self, ids: Ids, pattern: int) -> None:
         if isinstance(ids, torch.Tensor):
-            self.flush()
-            self._store(ids.to(INDEX), self._filled(ids, pattern))
+            self._apply_queued()
+            self._fill(upload(ids, self.device), pattern)
             return
         if len(self._touched) > QUEUE or not self._touched.isdisjoint(ids):
-            self.flush()
+            self._apply_queued()
         self._touched.update(ids)
         self._writes[0].extend(ids)
         self._writes[1].extend([pattern] * len(ids))
 
     def read(self, ids: Ids, expected: int, reader: int) -> None:
         if isinstance(ids, torch.Tensor):
-            self.flush()
-            self._compare(ids.to(INDEX), self._filled(ids, expected), self._filled(ids, reader))
-            return
-        self._touched.update(ids)
-        self._reads[0].extend(ids)
-        self._reads[1].extend([expected] * len(ids))
-        self._reads[2].extend([reader] * len(ids))
-        if len(self._reads[0]) > QUEUE:
+            self._apply_queued()
+            ids, count = upload(ids, self.device), ids.numel()
+            self._loaded.append((ids, self._load(ids), count, expected, reader))
+            self._unchecked += count + 1
+        else:
+            self._touched.update(ids)
+            self._reads[0].extend(ids)
+            self._reads[1].extend([expected] * len(ids))
+            self._reads[2].extend([reader] * len(ids))
+        if self._unchecked + len(self._reads[0]) > QUEUE:
             self.flush()
 
     def flush(self) -> None:
+        self._apply_queued()
+        if self._loaded:
+            ids, seen, counts, *patterns = zip(*self._loaded, strict=True)
+            read = torch.repeat_interleave(upload(counts, self.device), output_size=sum(counts))
+            expected, readers = (upload(column, self.device).index_select(0, read) for column in patterns)
+            self._compare(torch.cat(ids), torch.cat(seen), expected, readers)
+            self._loaded, self._unchecked = [], 0
+
+    def _apply_queued(self) -> None:
+        if not self._touched:
+            return
         if self._writes[0]:
             self._store(*(upload(column, self.device) for column in self._writes))
         if self._reads[0]:
-            self._compare(*(upload(column, self.device) for column in self._reads))
+            ids, expected, readers = (upload(column, self.device) for column in self._reads)
+            self._compare(ids, self._load(ids), expected, readers)
         self._touched, self._writes, self._reads = set(), ([], []), ([], [], [])
 
     def misreads(self) -> list[tuple[int, int, int]]:
         """Each id that was read with another's pattern in it, with the reader's and the writer's."""
         self.flush()
-        ids = self._misread[:-1, 0].nonzero()
-        return [(id_, reader, writer) for id_, reader, writer in torch.cat((ids, self._misread[ids[:, 0]]), 1).tolist()]
+        ids = (self._misread != NO_MISREAD).nonzero()
+        return [(id_, *divmod(both, 1 << SHIFT)) for id_, both in torch.cat((ids, self._misread[ids]), 1).tolist()]
 
-    def _filled(self, ids: torch.Tensor, pattern: int) -> torch.Tensor:
-        return torch.full(ids.shape, pattern, dtype=PATTERN, device=self.device)
+    def _compare(self, ids: torch.Tensor, seen: torch.Tensor, expected: torch.Tensor, readers: torch.Tensor) -> None:
+        both = (readers << SHIFT).add_(seen).masked_fill_(seen == expected, NO_MISREAD)
+        self._misread.scatter_reduce_(0, ids, both, "amin")
 
-    def _compare(self, ids: torch.Tensor, expected: torch.Tensor, readers: torch.Tensor) -> None:
-        seen = self._load(ids)
-        first = (seen != expected[:, None]).any(1) & (self._misread[ids, 0] == 0)
-        self._misread[ids.masked_fill(~first, -1)] = torch.stack((readers.to(PATTERN), seen[:, 0]), 1)
+    def _fill(self, ids: torch.Tensor, pattern: int) -> None:
+        self.data.index_fill_(0, ids, pattern)
 
     def _allocate(self, ids: int) -> torch.Tensor:
         return torch.zeros((ids, self.width), dtype=PATTERN, device=self.device)
@@ -72,7 +92,8 @@ class Buffer:
         self.data[ids] = patterns.to(PATTERN)[:, None]
 
     def _load(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.data[ids]
+        """An owner always writes the whole of an id, so its first value tells."""
+        return self._firsts.index_select(0, ids)
 
 
 class ElasticBuffer(Buffer):
@@ -94,6 +115,9 @@ class ElasticBuffer(Buffer):
     def _allocate(self, ids: int) -> torch.Tensor:
         return super()._allocate(0)
 
+    def _fill(self, ids: torch.Tensor, pattern: int) -> None:
+        self._store(ids, torch.full_like(ids, pattern))
+
     def _by_block(self, ids: torch.Tensor) -> Sequence[tuple[torch.Tensor, torch.Tensor]]:
         numbers = ids // self.block
         return [(self.mapped[n], numbers == n) for n in set(numbers.tolist()) if n in self.mapped]
@@ -106,4 +130,4 @@ class ElasticBuffer(Buffer):
         seen = super()._allocate(len(ids))  # unmapped memory reads as nobody's
         for memory, inside in self._by_block(ids):
             seen[inside] = memory[ids[inside] % self.block]
-        return seen
+        return seen[:, 0]

@@ -14,7 +14,7 @@ from kvforensics.replay.engine.backends import Backend
 from kvforensics.replay.engine.buffers import Buffer
 from kvforensics.replay.engine.radix import Key
 from kvforensics.replay.engine.rows import RowTable
-from kvforensics.replay.engine.tensors import INDEX, PATTERN, Ids, joined, upload
+from kvforensics.replay.engine.tensors import INDEX, PATTERN, Ids, count_of, joined, upload
 from kvforensics.replay.names import spell_ids
 from kvforensics.replay.ops import Do, Op, request_of
 
@@ -168,7 +168,7 @@ class Engine:
         held = own.table.pop(rid) if ids is None else own.table.remove(rid, ids)
         pattern = self._pattern(rid)
         own.buffer.read(held, pattern, pattern)
-        if len(freed := held if ids is None else ids):
+        if count_of(freed := held if ids is None else ids):
             own.allocator.free(freed)
 
     def insert(self, rid: str | None, key: Key, ids: Sequence[int] | int, unseen: bool = False) -> None:

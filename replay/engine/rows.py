@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from kvforensics.replay.engine.tensors import INDEX, ROW, Ids, upload
+from kvforensics.replay.engine.tensors import INDEX, ROW, Ids, count_of, joined, upload
 
 EMPTY = 0  # no allocator hands out id 0
 QUEUE = 1 << 16
@@ -18,6 +18,8 @@ class Row:
     end: int = 0
     cells: dict[int, int] = field(default_factory=dict)  # logged id -> cell
     start: int = 0  # ids of the allocator's choice lie in start..end
+    pieces: list[torch.Tensor] = field(default_factory=list)  # the last of them, until the next flush
+    stored: int = 0  # where those begin
 
 
 class RowTable:
@@ -33,12 +35,12 @@ class RowTable:
         row = self.rows.get(rid)
         if row is None:
             row = self.rows[rid] = Row(self._vacant.pop() if self._vacant else len(self.rows))
-        start, row.end = row.end, row.end + len(ids)
+        start, row.end = row.end, row.end + count_of(ids)
         if row.end > self._width:
             self._width = row.end
         if isinstance(ids, torch.Tensor):
-            self.flush()
-            self.table[row.index, start : row.end] = ids
+            row.stored = row.stored if row.pieces else start
+            row.pieces.append(ids)
             return
         base = row.index << SHIFT
         cells = range(base + start, base + row.end)
@@ -68,11 +70,17 @@ class RowTable:
         row = self.rows.get(rid)
         if row is None:
             return upload((), self.device)
-        self.flush()
         stop = row.end if count is None else min(row.start + count, row.end)
-        cells, row.start = self.table[row.index, row.start : stop], stop
-        ids = cells.to(INDEX)
-        cells.zero_()
+        if row.pieces and row.start == row.stored:  # none has reached the table
+            ids = upload(row.pieces[0], self.device) if len(row.pieces) == 1 else joined(row.pieces, self.device)
+            if stop < row.end:
+                ids, row.pieces, row.stored = ids[: stop - row.start], [ids[stop - row.start :]], stop
+        else:
+            self.flush()
+            cells = self.table[row.index, row.start : stop]
+            ids = cells.to(INDEX)
+            cells.zero_()
+        row.start = stop
         if stop == row.end:
             self._vacant.append(self.rows.pop(rid).index)
         return ids
@@ -98,6 +106,8 @@ class RowTable:
             cells = upload(self._queued, self.device)
             self.table[cells >> SHIFT, cells & ((1 << SHIFT) - 1)] = upload(self._queued.values(), self.device).to(ROW)
             self._queued = {}
+        for row in (row for row in self.rows.values() if row.pieces):
+            self.table[row.index, row.stored : row.end], row.pieces = joined(row.pieces, self.device), []
 
     def held(self) -> torch.Tensor:
         self.flush()

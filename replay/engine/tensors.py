@@ -12,9 +12,14 @@ PATTERN = torch.int32
 Ids = Sequence[int] | torch.Tensor
 
 
+def count_of(ids: Ids) -> int:
+    """`len` of a tensor runs through several layers of Python."""
+    return ids.numel() if isinstance(ids, torch.Tensor) else len(ids)
+
+
 def upload(ids: Ids | Iterable[int], device: torch.device) -> torch.Tensor:
     if isinstance(ids, torch.Tensor):
-        return ids.to(INDEX)
+        return ids if ids.dtype is INDEX else ids.to(INDEX)
     staged = array("q", ids)
     if not staged:
         return torch.empty(0, dtype=INDEX, device=device)
@@ -27,11 +32,11 @@ def joined(parts: Iterable[Ids], device: torch.device) -> torch.Tensor:
     run: list[int] = []
     for part in parts:
         if isinstance(part, torch.Tensor):
-            tensors += [upload(run, device), part.to(INDEX)] if run else [part.to(INDEX)]
+            tensors += [upload(run, device), upload(part, device)] if run else [upload(part, device)]
             run = []
         else:
             run += part
-    return torch.cat([*tensors, upload(run, device)])
+    return torch.cat(tensors if tensors and not run else [*tensors, upload(run, device)])
 
 
 def locations(pages: torch.Tensor, page_size: int) -> torch.Tensor:

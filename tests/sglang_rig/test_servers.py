@@ -39,7 +39,7 @@ def test_a_healthy_server_gives_no_finding(name, tmp_path):
     assert {"trace_evict", "trace_lock", "trace_idle", "trace_flush"} <= set(events["kind"])
     assert "retraction" in events["kind"]
     assert events.filter(kind="trace_batch", name="extend")["value"].str.contains(":[1-9][0-9]*:").any()
-    assert set((tmp_path / "reads").read_text().splitlines()) == {"tolist on the writer"}
+    assert set((tmp_path / "reads").read_text().splitlines()) == {"Snapshot.__init__"}
     for replay in replays(tmp_path):
         assert (replay.confirmed, replay.invented, [rank.faults for rank in replay.ranks]) == (True, 0, [[], []])
         assert replay.figures >= 4 * events.filter(kind="trace_batch").height

@@ -1,11 +1,10 @@
-"""An SGLang plugin that notes on which thread the recorder reads a tensor's values.
+"""An SGLang plugin that notes where the recorder reads a tensor's values.
 
-On a GPU such a read waits for the device. WATCH names the file.
+On a GPU such a read waits for the device, so only Snapshot may do it. WATCH names the file.
 """
 
 import os
 import sys
-import threading
 
 READS = ("tolist", "item", "numpy", "cpu", "__int__", "__bool__", "__index__", "__iter__", "nonzero", "unique")
 
@@ -15,11 +14,11 @@ def note(text):
         file.write(f"{text}\n")
 
 
-def watched(name, read):
+def watched(read):
     def watcher(*arguments, **named):
-        caller = sys._getframe(1).f_code.co_filename
-        if "/kvforensics/" in caller:
-            note(f"{name} on the {'scheduler' if threading.current_thread() is threading.main_thread() else 'writer'}")
+        caller = sys._getframe(1).f_code
+        if "/kvforensics/" in caller.co_filename:
+            note(caller.co_qualname)
         return read(*arguments, **named)
 
     return watcher
@@ -29,4 +28,4 @@ def install():
     import torch
 
     for name in READS:
-        setattr(torch.Tensor, name, watched(name, getattr(torch.Tensor, name)))
+        setattr(torch.Tensor, name, watched(getattr(torch.Tensor, name)))
