@@ -13,7 +13,8 @@ from pathlib import Path
 
 from server import ISOLATED, Spec, post, raise_loopback, running, traffic
 
-ROUNDS, REQUESTS = 300, 8
+ROUNDS, REQUESTS = 100, 8
+LAYOUTS = ("--tp 2", "")
 
 
 def turn(port, processes, seed):
@@ -28,13 +29,12 @@ def turn(port, processes, seed):
     return taken
 
 
-def main():
-    raise_loopback()
+def measure(flags):
     with ExitStack() as stack:
         servers = {}
         for port, record in ((30000, False), (31000, True)):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            servers[port] = stack.enter_context(running(folder, Spec(record=record, port=port)))
+            servers[port] = stack.enter_context(running(folder, Spec(flags, record=record, port=port)))
             stack.callback(lambda processes=servers[port]: [process.resume() for process in processes])
             turn(port, servers[port], 0)
         rounds = [
@@ -43,9 +43,14 @@ def main():
         ]
     plain, recorded = (sum(times[port] for times in rounds) for port in servers)
     error = statistics.stdev(1 - times[30000] / times[31000] for times in rounds) / ROUNDS**0.5
-    print(f"{ROUNDS * REQUESTS} requests: {plain:.1f} s plain, {recorded:.1f} s recorded")
+    print(f"{flags or 'one rank'}, {ROUNDS * REQUESTS} requests: {plain:.1f} s plain, {recorded:.1f} s recorded")
     print(f"throughput lost: {1 - plain / recorded:.1%}, standard error {error:.1%}")
 
 
 if __name__ == "__main__":
-    main() if sys.argv[1:] else sys.exit(subprocess.call([*ISOLATED, __file__, "isolated"]))
+    if sys.argv[1:]:
+        raise_loopback()
+        measure(sys.argv[1])
+    else:
+        for layout in LAYOUTS:
+            subprocess.run([*ISOLATED, __file__, layout], check=True)
