@@ -51,18 +51,22 @@ def count_lines(path):
         return sum(1 for _ in lines)
 
 
+def many_ranks():
+    for name, first in (("from the boot", 1), ("past the cap", 5000)):
+        logs = {f"{ranks} ranks, {name}": f"{ranks}.log" for ranks in (3, 64)}
+        for path in logs.values():
+            write_log(path, 300, int(Path(path).stem), first)
+        took = measure({label: (1, COMMAND, path) for label, path in logs.items()})
+        few, many = (took[label] / count_lines(path) for label, path in logs.items())
+        print(f"a line of 64 ranks against one of 3: {many / few:.2f}")
+
+
 def large_logs():
-    for name, megabytes, ranks in (
-        ("30.log", 30, 3),
-        ("300.log", 300, 3),
-        ("wide.log", 300, 64),
-        ("3000.log", 3000, 3),
-    ):
-        write_log(name, megabytes, ranks)
+    for megabytes in (30, 300, 3000):
+        write_log(f"{megabytes}.log", megabytes)
     commands = {
         "300 MB": (1, COMMAND, "300.log"),
         "300 MB, Python loop": (0, sys.executable, "-c", LOOP, "300.log"),
-        "300 MB, 64 ranks": (1, COMMAND, "wide.log"),
         "30 MB": (1, COMMAND, "30.log"),
         "3 GB": (1, COMMAND, "3000.log"),
         "300 MB, report": (0, COMMAND, "report", "300.log", "-o", "report.html", "--force"),
@@ -75,8 +79,6 @@ def large_logs():
         if peer in took:
             print(f"300 MB against {peer}: {took['300 MB'] / took[peer]:.2f}")
     print(f"3 GB against 300 MB: {took['3 GB'] / took['300 MB']:.2f}")
-    ratio = took["300 MB, 64 ranks"] / count_lines("wide.log") / (took["300 MB"] / count_lines("300.log"))
-    print(f"a line of 64 ranks against one of 3: {ratio:.2f}")
     print(f"the report: {os.path.getsize('report.html') >> 10} KiB; the shrunk log: {count_lines('small.log')} lines")
 
 
@@ -84,6 +86,7 @@ def main():
     starting = {"import polars": (0, sys.executable, "-c", "import polars"), "--help": (0, COMMAND, "--help")}
     measure(starting | {"a small log": (1, COMMAND, SMALL)}, 9)
     large_logs()
+    many_ranks()
     write_trace("TP0.kvt", TRACE_EVENTS)
     print(f"{TRACE_EVENTS / measure({'a trace': (0, COMMAND, 'TP0.kvt')})['a trace']:,.0f} events a second")
 

@@ -12,15 +12,19 @@ def stamp(seconds):
     return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(START + seconds))
 
 
-def write_log(path, megabytes, ranks=3):
-    """A pipeline's boot log in which one line in ten is an event. Its last batch is narrower on PP1."""
+def write_log(path, megabytes, ranks=3, first=1):
+    """A pipeline's boot log in which one line in ten is an event. Its last batch is narrower on PP1.
+
+    The trail and every EXTENT print only early on, so the more ranks share a size, the more of it they fill.
+    From batch `first=5000` the mix of lines is the same for any number of ranks.
+    """
     rng = random.Random(0)
     fields = (
         " ".join(f"{rng.choice(WORDS)}={rng.randrange(10**5)}" for _ in range(rng.randint(8, 30))) for _ in range(4096)
     )
     chatter = [f"#{rng.randint(1200, 1400)} PROBE {text}" for text in fields]
     with open(path, "w") as log:
-        for n in range(1, 10**9):
+        for n in range(first, 10**9):
             last = log.tell() >= megabytes * 10**6
             rid, rows, clock = f"{rng.getrandbits(48):012x}", rng.randrange(2, 4096), stamp(n // 2)
             for rank in range(ranks):
