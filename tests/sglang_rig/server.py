@@ -184,7 +184,7 @@ def main(folder, spec):
         time.sleep(1.5)  # the idle check runs
         if not spec.plant:
             # Six prompts that fit together and outgrow the pool: this retracts whatever the timing.
-            long = {"max_new_tokens": 90, "temperature": 0, "ignore_eos": True}
+            long = {"max_new_tokens": 120, "temperature": 0}  # 1.0.1 reserves in full for `ignore_eos`
             post(spec.port, "/generate", {"input_ids": [[100 + i] * 8 for i in range(6)], "sampling_params": long})
             for _ in range(100):  # it is refused while a stage is still at work
                 time.sleep(0.3)
