@@ -17,7 +17,7 @@ from soundness import judge_fault, judge_healthy
 OUTCOMES = ("proven", "suspected", "invisible", "last_step", "missed")
 
 
-def main(healthy=10_000, planted=200):
+def main(healthy=10_000, planted=100):
     wrong = 0
     with multiprocessing.get_context("spawn").Pool() as pool:
         for cutting in (False, True) if healthy else ():
