@@ -87,7 +87,7 @@ class Comparison:
             blind_spot=LAG_BLIND_SPOT,
             ranks=in_order([*have, *lacking]),
             groups=camps({rank: rank in have for rank in (*have, *lacking)}),
-            rids=tuple(first["rids"] or [member["rid"] for member in first["reqs"] or []]),
+            rids=tuple(first["rids"] or filter(None, [member["rid"] for member in first["reqs"] or [first]])),
         )
 
 
@@ -114,10 +114,12 @@ def _fork(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], t
     # ADMIT is missing in a TP group, after a flip, and on a stage that never launched.
     if not found and (len(launching) < len(group.ranks) or boot.has("cutover")):
         found = _plans(group, lines, failed, Tally() if len(launching) > 1 else tally)
+    last = max(boot.spans[rank].last_step or 0 for rank in group.ranks)
+    if not found and last >= THROTTLE_FROM and group.clock == "step":
+        found = _admissions(group, failed)
     tally.findings += [found] if found else []
     if not found and tally.compared - tally.agreed > differing:
         tally.blind_spots.append("One step differs where a discarded pass could explain it; later ones went unchecked.")
-    last = max(boot.spans[rank].last_step or 0 for rank in group.ranks)
     if last >= THROTTLE_FROM:
         first = max(THROTTLE_FROM, min(boot.spans[rank].first_step or last for rank in group.ranks))
         hidden = counted(last - first - (last // THROTTLE_EVERY - first // THROTTLE_EVERY), "prefill batch")
@@ -147,9 +149,16 @@ def _launches(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure
     if boot.has("void") and (one_sided or any(part["stray"].any() for part in near.values())):
         return _unless_cut_short(comparison, result)
     waiting = [rank for rank, i in result.split.items() if tracks[rank].contents[i] is None]
+    if not waiting or _lived_on(comparison, rows):
+        return comparison.split(result)
+    # A stage that waits with a plan which a peer has dropped is only behind that peer.
+    behind = {rank for rank in waiting if any(planned[rank] in plans for plans in dropped.values())}
+    if behind and len({planned[rank] for rank in rows if rank not in behind} - {None}) < 2:
+        return None
     others = {(tracks[rank].contents[i], planned[rank]) for rank, i in result.split.items() if rank not in waiting}
-    if len(waiting) == 1 == len(others) and not _lived_on(comparison, rows):
-        # The line that discards this one plan may lie just past the end of the log.
+    throttled = any((boot.spans[rank].last_step or 0) >= THROTTLE_FROM for rank in rows)
+    if len(others) < 2 and (len(waiting) == 1 or throttled):
+        # The line that discards a plan may lie just past the end of the log.
         found = comparison.split(result, "The stage had not launched its plan when the log ends, and may yet drop it.")
         return None if found.detail == "rid" else found
     return comparison.split(result)
@@ -184,6 +193,17 @@ def _plans(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], 
     return None if piped and not _lived_on(comparison, rows) else comparison.split(result)
 
 
+def _admissions(group: Group, failed: list[Failure]) -> Finding | None:
+    """Behind the throttle, the trail's `alloc` lines still show a batch that only some ranks built."""
+    boot = group.boot
+    stations = {} if boot.has("cap", "malformed") else group.only(boot.by_rank(["station"], "time", "name", "rid"))
+    tracks = {rank: build.ordered(part.filter(name="alloc"), "rid") for rank, part in stations.items()}
+    if len(tracks) < 2 or not line_up(boot, tracks):
+        return None
+    comparison = Comparison(group, tracks, failed, "request's admission")
+    return None if comparison.run(Tally()).split else comparison.missing(tuple(tracks))
+
+
 def _lived_on(comparison: Comparison, rows: dict[str, int]) -> bool:
     boot, lag = comparison.group.boot, comparison.group.lag
     waits = (seconds(boot.events["time"][row], boot.watched_until(rank)) for rank, row in rows.items())
@@ -192,8 +212,15 @@ def _lived_on(comparison: Comparison, rows: dict[str, int]) -> bool:
 
 def _unless_cut_short(comparison: Comparison, result: Alignment) -> Finding | None:
     """A difference that an offset could explain. It is a suspect if the ranks had the chance to fall back into line."""
-    room = all(len(comparison.tracks[rank].keys) - i > 2 * WINDOW for rank, i in result.split.items())
-    return comparison.split(result, VOID_BLIND_SPOT) if room or comparison.failed else None
+    tracks, boot = comparison.tracks, comparison.group.boot
+    room = all(len(tracks[rank].keys) - i > 2 * WINDOW for rank, i in result.split.items())
+    # Stages that are only offset come to rest on the same batch.
+    ends = {rank: tracks[rank].rows[-1] for rank in result.split}
+    rested = all(
+        seconds(boot.events["time"][row], boot.watched_until(r)) >= comparison.group.lag for r, row in ends.items()
+    )
+    stuck = rested and len({tracks[rank].contents[-1] for rank in ends} - {None}) > 1
+    return comparison.split(result, VOID_BLIND_SPOT) if room or stuck or comparison.failed else None
 
 
 def _stock(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], tally: Tally) -> None:

@@ -1,5 +1,6 @@
 """Joins a leaked Mamba slot to the request that drew it, and finds the slots that were owed a release."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -152,19 +153,29 @@ def _unreleased(group: Group, trails: dict[str, Trail]) -> Iterator[Finding]:
 def _released_elsewhere(group: Group, trails: dict[str, Trail]) -> Iterator[Finding]:
     """Other ranks printed a request's release, and this one went on without."""
     boot, clock = group.boot, group.clock
-    lines = boot.select(["station"], "row", "rank", "name", "rid", "slots", "step", "forward")
-    lines = lines.filter(pl.col("name").is_in([*t.RELEASE_KEYS, "free_pingpong"]), pl.col("rank").is_in(list(trails)))
-    uneven = (pl.len().over("rid", "name", clock) % len(trails) > 0).any().over("rid")
-    releases = lines.filter(uneven).to_dicts()
+    lines = boot.select(["station", "reset"], "row", "rank", "kind", "name", "rid", "slots", "step", "forward")
+    lines = lines.filter(pl.col("rank").is_in(list(trails)))
+    resets: dict[str, list[int]] = {rank: [] for rank in trails}
+    for rank, row in lines.filter(kind="reset").select("rank", "row").iter_rows():
+        resets[rank].append(row)
+    # Where all ranks show the same resets, a release after one is no late twin of a release before it.
+    counted = boot.from_start.issuperset(trails) and len(set(map(len, resets.values()))) == 1
+    lines = lines.with_columns(epoch=(pl.col("kind") == "reset").cum_sum().over("rank") if counted else 0)
+    lines = lines.filter(pl.col("name").is_in([*t.RELEASE_KEYS, "free_pingpong"]))
+    releases = lines.filter((pl.len().over("rid", "name", clock) % len(trails) > 0).any().over("rid")).to_dicts()
+    families: dict[tuple[bool, int], list[Event]] = defaultdict(list)
+    for line in releases:
+        families[line["name"] == "free_pingpong", line["epoch"]].append(line)
     splits = 0
-    for buffers in (False, True):
-        own = [line for line in releases if (line["name"] == "free_pingpong") == buffers]
+    for (buffers, epoch), own in sorted(families.items()):
         for twins, lacking in unmatched(group, own, 12):
             first, have = twins[0], {event["rank"]: event["row"] for event in twins}
             here = first[clock] or 0
             for rank in (rank for rank in lacking if _would_have(group, rank, trails.get(rank), here)):
                 anchor, trail = row_at(group, rank, here + 1), trails[rank]
-                spent = {e["name"] for e in own if (e["rank"], e["rid"]) == (rank, first["rid"]) and e["row"] < anchor}
+                anchor = min([anchor, *(row - 1 for row in resets[rank][epoch:] if counted)])
+                earlier = (e for e in releases if (e["rank"], e["rid"]) == (rank, first["rid"]) and e["row"] <= anchor)
+                spent = {e["name"] for e in earlier if (e["name"] == "free_pingpong") == buffers}
                 if first["name"] in spent and not (buffers and trail.late):
                     continue
                 facts: dict[str, Any] = {
@@ -174,7 +185,7 @@ def _released_elsewhere(group: Group, trails: dict[str, Trail]) -> Iterator[Find
                 summary = f"{spell_ranks(list(have))} released the request's slot, and another rank went on without."
                 cited: list[tuple[str, int | None]] = [("released", row) for row in have.values()]
                 if lost := None if buffers else _lost(trail, first, anchor):
-                    sure = not spent and is_unique(lost.owner) and lost.role == t.ACTIVE and rank in boot.from_start
+                    sure = not spent and lost.role == t.ACTIVE and rank in boot.from_start
                     settled = (group.reach(rank)[1] or 0) > here + slack(group)
                     yield _suspect(boot, lost, summary, cited, hint=not (sure and settled), **facts)
                 elif (splits := splits + 1) <= MAX_HINTS:
@@ -195,11 +206,10 @@ def _would_have(group: Group, rank: str, trail: Trail | None, position: int) -> 
 def _lost(trail: Trail, release: Event, row: int) -> Tenancy | None:
     """The slot that a request held at a row, if nobody was seen with it until the next flush."""
     start = max((reset for reset in trail.resets if reset < row), default=-1)
-    end = min((reset for reset in trail.resets if reset > row), default=None)
+    end = min((reset for reset in trail.resets if reset >= row), default=None)
     last = {x.slot: x for x in trail.tenancies if start < x.since and (end is None or x.since < end)}
-    held = [x for x in last.values() if x.owner == release["rid"] and x.since < row and x.role != t.BUFFER]
+    held = [x for x in last.values() if x.owner == release["rid"] and x.since <= row and x.role != t.BUFFER]
     held = [x for x in held if x.end in (None, t.SILENT, t.RESET)]
     alike = [x for x in held if x.slot in (release["slots"] or ())]
-    return max(
-        alike or [x for x in held if is_unique(x.owner) and not x.superseded], key=lambda x: x.since, default=None
-    )
+    sole = [x for x in held if (is_unique(x.owner) or len(held) == 1) and not x.superseded]
+    return max(alike or sole, key=lambda x: x.since, default=None)

@@ -21,6 +21,7 @@ TREE = "(tree)"
 ACTIVE, PROVISIONAL, BUFFER, CACHED = "active", "provisional", "buffer", "cached"
 SILENT, RESET = "silent", "reset"
 HANDOVERS = ("relinquish", "donate", "keep")
+DRAWS = ("alloc", "alloc_pingpong")  # made while a batch is built
 RELEASE_KEYS = ("free", "relinquish")  # each prints once for an id
 BUFFER_KEYS = ("donate", "free_pingpong")
 KINDS = ("station", "cap", "extent", "reset", "flush", "residents", "retract", "void", "rollback", "slot_kept",
@@ -84,8 +85,10 @@ class Trail:
         self._gave_up: dict[str, Tenancy] = {}  # by cut id, until that request is planned or draws again
         self._finished = -1  # the row of the latest release after a forward pass
         self._matched = -1  # and of the latest draw at prefix match, which comes before a pass's own draws
+        self._other_line = -1  # and of the latest line that is no station
         self._step: int | None = None
         self._forward: int | None = None
+        self._chunk_ends: set[tuple[str, int]] = set()  # of the latest EXTENT
         self._rollbacks = 0
         self._lazy = False
 
@@ -111,6 +114,7 @@ class Trail:
             if forward != self._forward:
                 self._forward, self.batches = forward, self.batches + 1
             if kind != "station":
+                self._other_line = row
                 self._context(row, kind, rid, n, count, reqs)
             elif handler := handlers.get(name):
                 self.operations += 1
@@ -144,7 +148,7 @@ class Trail:
 
     def _context(self, row: int, kind: str, rid: str | None, n: int, count: int | None, reqs: list[Any]) -> None:
         if kind == "extent":
-            self._extent(n, [req["rid"] for req in reqs])
+            self._extent(n, reqs)
         elif kind == "cap":
             self.capped = row if self.capped is None else self.capped
         elif kind in ("reset", "flush", "residents"):
@@ -157,10 +161,17 @@ class Trail:
         else:  # a retraction, void, kept slot or failed release may move slots in silence
             self._untrack(lambda t: rid is None or may_be_same(rid, t.owner))
 
-    def _extent(self, n: int, rids: list[str]) -> None:
+    def _extent(self, n: int, reqs: list[Any]) -> None:
+        rids = [req["rid"] for req in reqs]
         if self._step is not None and self._step + 1 < n <= THROTTLE_FROM:
             self._hole()
         self._step, self.batches = n, self.batches + 1
+        # After a cut any rollback may be a silent one. It shows as a request that is planned again, not continued.
+        if not self.whole:
+            anew = {req["rid"][:8] for req in reqs if (req["rid"], req["start"]) not in self._chunk_ends}
+            for tenancy in (t for owner, held in self.held.items() if owner[:8] in anew for t in held):
+                tenancy.tracked = tenancy.tracked and tenancy.role == PROVISIONAL
+        self._chunk_ends = {(req["rid"], req["end"]) for req in reqs}
         for tenancy in self._waiting:
             tenancy.admitted = (
                 tenancy.admitted or n >= THROTTLE_FROM or any(may_be_same(r, tenancy.owner) for r in rids)
@@ -264,8 +275,14 @@ class Trail:
 
     def _just(self, tenancy: Tenancy) -> bool:
         """Whether it began in this pass. Where EXTENT is throttled, other requests' lines show that a pass is over."""
-        over = max(self._finished, self._matched if tenancy.began in ("alloc", "alloc_pingpong") else -1)
+        over = max(self._finished, self._matched if tenancy.began in DRAWS else -1)
         return tenancy.batches == self.batches and tenancy.since > over
+
+    def _one_batch(self, first: Tenancy, second: Tenancy) -> bool:
+        """Whether the latest EXTENT names both, and they drew with no other kind of line in between."""
+        drawn = {first.began, second.began} <= set(DRAWS) and first.since > self._other_line
+        named = all(any(may_be_same(rid, t.owner) for rid, _ in self._chunk_ends) for t in (first, second))
+        return drawn and named and self._just(first) and (self._step or 0) < THROTTLE_FROM
 
     def _supersede(self, row: int, rid: str, keep: Any) -> None:
         """A request has one active slot, so any other that it seemed to hold was released or lost."""
@@ -284,6 +301,9 @@ class Trail:
             if holder.role in (ACTIVE, BUFFER) and not redrawn and self.would_print(holder):
                 holder.rival = holder.rival or tenancy
             else:
+                if holder.owner != owner and self._one_batch(holder, tenancy):
+                    doubt = "A rollback between the two draws would explain it, and only the first three print."
+                    self.conflicts.append(Conflict("contested", holder, tenancy, None, doubt))
                 self._end(holder, row, SILENT)
         self.last[slot] = tenancy
         self.tenancies.append(tenancy)
@@ -340,8 +360,10 @@ class Trail:
             return
         # Before the cut, a `free` may have spent its key, and rollbacks their warnings.
         hideable = (holder.role == ACTIVE and station != "free") or not self.late
+        # The rival must have let go too, and a rollback behind the throttle does that in silence.
+        let_go = rival.until is not None or rival.role in (CACHED, PROVISIONAL) or (self._step or 0) >= THROTTLE_FROM
         doubt = None
-        if not self.whole and hideable and (rival.until is not None or rival.owner == TREE):
+        if not self.whole and hideable and let_go:
             doubt = "The log starts in mid-run, so this request may have lost and redrawn the slot without a line."
         self.conflicts.append(Conflict("shared", holder, rival, row, doubt))
         holder.rival = None

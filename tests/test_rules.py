@@ -53,6 +53,12 @@ def test_spent_keys_are_unknown_without_the_start(analyze):
     assert kinds(analyze(one_rank("alloc a 7", "alloc b 7", whole=False))) == []
 
 
+@pytest.mark.parametrize(("start", "wanted"), [(0, []), (8, ALIAS)])
+def test_after_a_cut_a_request_planned_again_may_have_been_rolled_back(start, wanted, analyze):
+    lines = [extent(50, ("a", 0, 8)), "alloc a 7", extent(51, ("a", start, 8), ("b", 0, 8)), "alloc b 7", "free a 7"]
+    assert kinds(analyze(log(*(f"TP0 | {line}" for line in lines)))) == wanted
+
+
 def idle_check(rank, slots):
     full = "ValueError: pool memory leak detected! [full] total=9, available=9, evictable=0, withheld=0"
     row = f"[mamba] total=30, available={30 - len(slots)}, evictable=0, withheld=0, leaked_mamba_pages={set(slots)}"
@@ -156,6 +162,22 @@ def test_a_plan_discarded_on_one_stage_offsets_nothing(analyze):
         log(*launched("PP0,PP1", 1, "a"), *void, *launched("PP0", 2, "b"), *launched("PP1", 3, "b", fwd=1))
     )
     assert (analysis.verdict, analysis.coverage.steps_agreed) == ("clean", 2)
+
+
+@pytest.mark.parametrize(("waiting", "wanted"), [("x", []), ("y", [("rid", "proven")])])
+def test_a_stage_may_end_the_log_on_a_plan_that_its_peer_dropped(waiting, wanted, analyze):
+    plans = [
+        f"PP0 | {extent(2, ('x', 0, 5))}",
+        f"PP0 | {extent(3, ('b', 0, 5))}",
+        f"PP1 | {extent(2, (waiting, 0, 5))}",
+    ]
+    assert details(analyze(log(*launched("PP0,PP1", 1, "a"), *plans))) == wanted
+
+
+@pytest.mark.parametrize(("ranks", "wanted"), [("TP0,TP1", []), ("TP1", [("missing_batch", "suspected")])])
+def test_behind_the_throttle_the_trail_shows_a_missing_batch(ranks, wanted, analyze):
+    steps = [f"TP0,TP1 | {extent(n, ('z', 8 * n, 8))}" for n in (*range(1, 401), 448)]
+    assert details(analyze(log(*steps, "TP0,TP1 | alloc a 1", f"{ranks} | alloc b 2", "TP0 +300 | alive"))) == wanted
 
 
 def test_a_pass_launched_upstream_and_dropped_is_realigned(analyze):

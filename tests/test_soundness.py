@@ -9,7 +9,9 @@ import kvforensics
 from kvforensics.output import export
 
 # Each of these once gave a false finding.
-HARD_SEEDS = (16, 54, 70, 108, 186, 210, 225, 269, 300)
+HARD_SEEDS = (16, 54, 70, 108, 186, 210, 225, 269, 300, 690, 1240, 1883, 3689, 5174, 5619, 6157, 8308)
+# And each of these was missed.
+HARD_FAULTS = {"skipped_free_one": (18, 22, 52, 95), "health_probe": (65, 88), "cached_slot_freed": (63,)}
 
 
 @pytest.mark.parametrize("cutting", [False, True])
@@ -22,6 +24,11 @@ def test_a_fault_is_found_and_never_wrongly_blamed(fault):
     outcomes = [judge_fault(seed, fault) for seed in range(1, 6)]
     assert not any(outcome.startswith("wrong") for outcome in outcomes)
     assert sum(outcome in ("proven", "suspected") for outcome in outcomes) >= 3
+
+
+@pytest.mark.parametrize("fault", HARD_FAULTS)
+def test_a_fault_with_a_faint_sign_is_suspected(fault):
+    assert {judge_fault(seed, fault) for seed in HARD_FAULTS[fault]} == {"suspected"}
 
 
 @pytest.mark.parametrize(("seed", "fault"), list(enumerate([None, *FAULTS])))
