@@ -89,16 +89,17 @@ class Extractor:
 def _words(bodies: pl.Series, form: Format) -> pl.DataFrame | None:
     """Splitting is several times quicker than matching, and works if all lines have the same keys in one order."""
     keys = [word.partition("=")[0] for word in bodies[0].split(" ", 32)[2:]]
-    if not form.words or not 0 < len(set(keys)) == len(keys) < 30:
+    if not form.words or not 0 < len(set(keys)) == len(keys) < 30 or not all(map(str.isidentifier, keys)):
         return None
-    *words, rest = bodies.str.splitn(" ", len(keys) + 3).struct.unnest().get_columns()[2:]
-    if rest.count() or not all(
-        w.str.starts_with(f"{key}=").all(ignore_nulls=False) for w, key in zip(words, keys, strict=True)
-    ):
+    words = bodies.str.split(" ").to_frame("all")
+    whole = pl.col("all").list
+    words = words.select(whole.len(), *(whole.get(i, null_on_oob=True).alias(f"{k}=") for i, k in enumerate(keys, 2)))
+    alike = (pl.col(f"{key}=").str.starts_with(f"{key}=").all(ignore_nulls=False) for key in keys)
+    if not all(words.select(pl.col("all").max() == len(keys) + 2, *alike).row(0)):
         return None
-    values = {key: word.str.strip_prefix(f"{key}=") for word, key in zip(words, keys, strict=True)}
-    absent = pl.Series(dtype=pl.String).extend_constant(None, len(bodies))
-    return pl.DataFrame({column: values.get(key, absent) for column, key in form.words.items()})
+    values = {key: pl.col(f"{key}=").str.strip_prefix(f"{key}=") for key in keys}
+    absent = pl.lit(None, pl.String)
+    return words.with_columns(values.get(key, absent).alias(name) for name, key in form.words.items())[list(form.words)]
 
 
 def _keep_text(events: pl.DataFrame) -> pl.DataFrame:
@@ -162,10 +163,12 @@ def _refuse_absurd(lines: pl.DataFrame, found: pl.DataFrame) -> None:
 
 
 def _time(stamps: pl.Series) -> pl.Series:
-    precise = len(stamps[0] or "") > 19
-    usual = stamps.str.to_datetime(
-        "%Y-%m-%d %H:%M:%S" + "%.3f" * precise, time_unit="ms", strict=False, cache=not precise
-    )
+    """Whole seconds repeat, so parsing them apart from the milliseconds lets most come from polars' cache."""
+    stamp = pl.col("stamp").str
+    length = stamp.len_bytes()
+    millis = pl.when(length == 19).then(0).when(length == 23).then(stamp.tail(3).cast(pl.Int64, strict=False))
+    second = stamp.head(19).str.to_datetime("%Y-%m-%d %H:%M:%S", time_unit="ms", strict=False).cast(pl.Int64)
+    usual = stamps.to_frame("stamp").select((second + millis).cast(pl.Datetime("ms"))).to_series()
     if usual.null_count() == stamps.null_count():
         return usual
     stamps = stamps.str.replace_many({"T": " ", ",": "."})

@@ -17,7 +17,8 @@ from kvforensics.parsers.sources import CHUNK_BYTES, Source, StrPath, find_sourc
 from kvforensics.parsers.table import load_formats
 from kvforensics.parsers.trace import TRACE_VERSION
 
-BATCH_LINES = 25_000  # extraction has a fixed cost for each format, so it runs on several chunks at once
+# Lines. Extraction has a fixed cost for each format, so it runs on several chunks at once.
+LOG_BATCH, TRACE_BATCH = 25_000, 100_000
 # Any Python program prints these.
 NOT_SGLANGS = ["other", "error", "traceback", "chained", "abort", "shutdown"]
 kind, rank = pl.col("kind"), pl.col("rank")
@@ -72,7 +73,7 @@ def _read_log(source: Source, extractor: Extractor, chunk_bytes: int) -> tuple[p
         return extractor(lines, scan.lines if is_last and not source.ends_in_newline else None)
 
     try:
-        parts = list(in_order(extract, _batches(scan.map(sieve))))
+        parts = list(in_order(extract, _batches(scan.map(sieve), TRACE_BATCH if scan.dialect.trace else LOG_BATCH)))
     except InputError as error:
         raise InputError(f"{source.name}: {error}") from None
     events = pl.concat(parts, how="diagonal") if parts else None
@@ -92,10 +93,10 @@ def _read_log(source: Source, extractor: Extractor, chunk_bytes: int) -> tuple[p
     return events.with_columns(file=pl.lit(source.name, pl.Categorical)), notes
 
 
-def _batches(frames: Iterator[pl.DataFrame]) -> Iterator[tuple[pl.DataFrame, bool]]:
+def _batches(frames: Iterator[pl.DataFrame], size: int) -> Iterator[tuple[pl.DataFrame, bool]]:
     pending: list[pl.DataFrame] = []
     for lines in frames:
-        if sum(part.height for part in pending) >= BATCH_LINES:
+        if sum(part.height for part in pending) >= size:
             yield pl.concat(pending), False
             pending = []
         pending.append(lines.with_columns(pl.col("origin").cast(pl.Categorical)))

@@ -61,6 +61,8 @@ def with_series(frame: pl.DataFrame, **columns: pl.Series) -> pl.DataFrame:
 
 def take(frame: pl.DataFrame, rows: pl.Series) -> pl.DataFrame:
     """These rows, which must ascend. Indexing a large table would first copy it into one chunk."""
+    if len(rows) and rows[-1] - rows[0] + 1 == len(rows):
+        return frame.slice(rows[0], len(rows))
     if frame.height <= SLICE:
         return frame[rows]
     starts = range(0, frame.height, SLICE)

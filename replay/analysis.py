@@ -119,9 +119,7 @@ def open_cases(events: pl.DataFrame, only: int | None = None) -> list[Case]:
         raise InputError(f"there is no boot {only}: the log holds {counted(len(numbers), 'boot')}")
     cases = []
     for number in numbers if only is None else [only]:
-        rows = (events["boot"] == number).arg_true()
-        # A slice shares the table's memory, where a filter would copy it.
-        own = events.slice(rows[0], len(rows)) if rows[-1] - rows[0] + 1 == len(rows) else take(events, rows)
+        own = take(events, (events["boot"] == number).arg_true())
         cases.append(examine(Boot(number, own, lossy)))
     return sorted(cases, key=lambda case: case.gravity, reverse=True)
 

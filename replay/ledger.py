@@ -4,6 +4,7 @@ The server's counters are in the trace at every batch. A fault stands only while
 does not, something happened that the recorder did not see, and the ledger stops.
 """
 
+from array import array
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import repeat
@@ -32,13 +33,30 @@ class Fault:
     sure: bool = True
 
 
+class Releases:
+    """Each id's latest release, as its row and request. Few traces ever ask, so the index is built on demand."""
+
+    def __init__(self) -> None:
+        self._index: dict[int, tuple[int, str | None]] = {}
+        self._pending: list[tuple[array[int], int, str | None]] = []
+
+    def add(self, ids: list[int], row: int, rid: str | None) -> None:
+        self._pending.append((array("i", ids), row, rid))
+
+    def latest(self) -> dict[int, tuple[int, str | None]]:
+        for ids, row, rid in self._pending:
+            self._index.update(dict.fromkeys(ids, (row, rid)))
+        self._pending.clear()
+        return self._index
+
+
 @dataclass
 class Pool:
     size: int | None = None  # in ids
     out: int = 0  # draws less releases, as the allocator counts them
     owner: dict[int, str | None] = field(default_factory=dict)
     held: dict[str | None, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))  # id -> row of the draw
-    released: dict[int, tuple[int, str | None]] = field(default_factory=dict)
+    released: Releases = field(default_factory=Releases)
     tainted: set[int] = field(default_factory=set)  # already part of a fault
 
 
@@ -157,7 +175,7 @@ class Ledger:
         mine.update(dict.fromkeys(ids, row))
         pool.out += len(ids)
         if self.ops is not None:
-            if unfreed := [id_ for id_ in taken if id_ not in pool.released]:
+            if unfreed := [id_ for id_ in taken if id_ not in pool.released.latest()]:
                 self.ops.append(Op(Do.RELEASE, row, name, None, unfreed, invented=True))
             self.ops.append(Op(Do.DRAW, row, name, rid, ids))
 
@@ -194,14 +212,15 @@ class Ledger:
             self.ops.append(Op(Do.RELEASE, row, name, rid, own))
         if foreign:
             self._foreign(row, name, rid, foreign)
-        pool.released.update(dict.fromkeys(ids, (row, rid)))
+        pool.released.add(ids, row, rid)
 
     def _foreign(self, row: int, name: str, rid: str | None, ids: list[int]) -> None:
         """Ids that the releasing request does not hold."""
         pool = self.pools[name]
+        released = pool.released.latest()
         cases: dict[tuple[str, str | None], list[int]] = defaultdict(list)
         for id_ in ids:
-            again = rid is not None and pool.released.get(id_, (0, None))[1] == rid
+            again = rid is not None and released.get(id_, (0, None))[1] == rid
             if id_ in pool.owner and not again:  # the call site named no request, or another one
                 holder = pool.owner.pop(id_)
                 pool.held[holder].pop(id_, None)
@@ -210,10 +229,10 @@ class Ledger:
                 cases["double_free", "recycled"].append(id_)
             elif self._cached(name, id_) is not None:
                 cases["aliasing", None].append(id_)
-            elif id_ in pool.released or self.whole:
+            elif id_ in released or self.whole:
                 cases["double_free", None].append(id_)
         for (kind, detail), found in cases.items():
-            first, earlier = pool.released.get(found[0], (None, None))
+            first, earlier = released.get(found[0], (None, None))
             cited = [("freed" if kind == "aliasing" else "again", row)]
             if kind == "aliasing":
                 cited.append(("cached", self._cached(name, found[0]) or row))
