@@ -4,20 +4,20 @@ import json
 import os
 import signal
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import kvforensics
+from kvforensics.options import WHEN, Boot, Force, Formats, Json, Logs, Package, Rid, Slot, View, option
 from kvforensics.parsers.errors import InputError
 
 if TYPE_CHECKING:
     import polars as pl
 
 PROGRESS_BYTES = 32 << 20
-WHEN = "a time (21:29:28, or with its date), line:N, step:N, first or end"
+
 
 app = typer.Typer(
     help="Name the first leaked or rank-divergent state in an SGLang log. `kvforensics LOG...` is short for analyze.",
@@ -26,26 +26,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-class View(StrEnum):
-    TEXT = "text"
-    MARKDOWN = "markdown"
-    JSON = "json"
-
-
-def _option(*names: str, help: str, metavar: str | None = None, min: int | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, min=min, show_default=False)
-
-
-Logs = Annotated[list[str], typer.Argument(metavar="LOG...", help="Files, folders, archives, a Parquet table, or -.")]
-Json = Annotated[bool, _option("--json", help="Print JSON.")]
-Boot = Annotated[int | None, _option(help="Only the Nth boot.", metavar="N")]
-Formats = Annotated[Path | None, _option(help="A TOML file with your own line formats.", metavar="FILE")]
-Force = Annotated[bool, _option("--force", help="Overwrite the output.")]
-Package = Annotated[str, _option(help="The import name of a renamed fork.", metavar="NAME")]
-Rid = Annotated[str | None, _option(help="A request id, or its start.", metavar="ID")]
-Slot = Annotated[int | None, _option(help="A Mamba slot, or a KV page of a trace.", metavar="N")]
 
 
 def _read(logs: list[str], formats: Path | None) -> "pl.DataFrame":
@@ -86,7 +66,7 @@ def _main(
 def analyze(
     logs: Logs,
     as_json: Json = False,
-    view: Annotated[View, _option("--format", help="markdown is for pasting into an issue.")] = View.TEXT,
+    view: Annotated[View, option("--format", help="markdown is for pasting into an issue.")] = View.TEXT,
     boot: Boot = None,
     formats: Formats = None,
 ) -> int:
@@ -111,15 +91,15 @@ def analyze(
 @app.command()
 def events(
     logs: Logs,
-    output: Annotated[Path | None, _option("-o", "--output", help="A .parquet, .csv or .jsonl file.")] = None,
-    sql: Annotated[str | None, _option(help="A query on the table `events`.", metavar="QUERY")] = None,
-    count: Annotated[bool, _option("--count", help="Count by kind and rank, zeros included.")] = False,
-    rank: Annotated[list[str] | None, _option(help="Only this rank; may repeat.", metavar="TAG")] = None,
-    kind: Annotated[list[str] | None, _option(help="Only this kind or station; may repeat.", metavar="NAME")] = None,
+    output: Annotated[Path | None, option("-o", "--output", help="A .parquet, .csv or .jsonl file.")] = None,
+    sql: Annotated[str | None, option(help="A query on the table `events`.", metavar="QUERY")] = None,
+    count: Annotated[bool, option("--count", help="Count by kind and rank, zeros included.")] = False,
+    rank: Annotated[list[str] | None, option(help="Only this rank; may repeat.", metavar="TAG")] = None,
+    kind: Annotated[list[str] | None, option(help="Only this kind or station; may repeat.", metavar="NAME")] = None,
     rid: Rid = None,
     slot: Slot = None,
-    since: Annotated[str | None, _option(help=f"From {WHEN}.", metavar="WHEN")] = None,
-    until: Annotated[str | None, _option(help="Up to that moment.", metavar="WHEN")] = None,
+    since: Annotated[str | None, option(help=f"From {WHEN}.", metavar="WHEN")] = None,
+    until: Annotated[str | None, option(help="Up to that moment.", metavar="WHEN")] = None,
     as_json: Json = False,
     force: Force = False,
     boot: Boot = None,
@@ -166,7 +146,7 @@ def events(
 @app.command()
 def diff(
     logs: Logs,
-    at: Annotated[str, _option(help=f"The moment: {WHEN}. Default: end.", metavar="WHEN")] = "end",
+    at: Annotated[str, option(help=f"The moment: {WHEN}. Default: end.", metavar="WHEN")] = "end",
     as_json: Json = False,
     boot: Boot = None,
     formats: Formats = None,
@@ -190,7 +170,7 @@ def history(
     logs: Logs,
     slot: Slot = None,
     rid: Rid = None,
-    pool: Annotated[str | None, _option(help="The pool of --slot.", metavar="mamba|kv|req")] = None,
+    pool: Annotated[str | None, option(help="The pool of --slot.", metavar="mamba|kv|req")] = None,
     as_json: Json = False,
     boot: Boot = None,
     formats: Formats = None,
@@ -211,14 +191,14 @@ def history(
 @app.command()
 def replay(
     logs: Logs,
-    device: Annotated[str, _option(help="auto takes CUDA if there is a GPU.", metavar="auto|cpu|cuda[:N]")] = "auto",
-    engine: Annotated[str, _option(help="sglang drives the installed SGLang.", metavar="torch|sglang")] = "torch",
+    device: Annotated[str, option(help="auto takes CUDA if there is a GPU.", metavar="auto|cpu|cuda[:N]")] = "auto",
+    engine: Annotated[str, option(help="sglang drives the installed SGLang.", metavar="torch|sglang")] = "torch",
     allocator: Annotated[
-        str | None, _option(help="refcount, bitmap, freelist, paged or elastic. Default: from the log.", metavar="NAME")
+        str | None, option(help="refcount, bitmap, freelist, paged or elastic. Default: from the log.", metavar="NAME")
     ] = None,
-    until: Annotated[str | None, _option(help=f"Stop at {WHEN}.", metavar="WHEN")] = None,
-    page_size: Annotated[int | None, _option(help="For a log that lost its head.", metavar="N", min=1)] = None,
-    pool_size: Annotated[int | None, _option(help="KV tokens, likewise.", metavar="N", min=1)] = None,
+    until: Annotated[str | None, option(help=f"Stop at {WHEN}.", metavar="WHEN")] = None,
+    page_size: Annotated[int | None, option(help="For a log that lost its head.", metavar="N", min=1)] = None,
+    pool_size: Annotated[int | None, option(help="KV tokens, likewise.", metavar="N", min=1)] = None,
     sglang_package: Package = "sglang",
     as_json: Json = False,
     boot: Boot = None,
@@ -255,8 +235,8 @@ def replay(
 @app.command()
 def shrink(
     logs: Logs,
-    output: Annotated[Path, _option("-o", "--output", help="The short log.")],
-    test: Annotated[Path | None, _option("--pytest", help="Also write a test that replays it.")] = None,
+    output: Annotated[Path, option("-o", "--output", help="The short log.")],
+    test: Annotated[Path | None, option("--pytest", help="Also write a test that replays it.")] = None,
     as_json: Json = False,
     force: Force = False,
     boot: Boot = None,
@@ -296,7 +276,7 @@ def shrink(
 @app.command()
 def report(
     logs: Logs,
-    output: Annotated[Path, _option("-o", "--output", help="The HTML file.")],
+    output: Annotated[Path, option("-o", "--output", help="The HTML file.")],
     as_json: Json = False,
     force: Force = False,
     boot: Boot = None,
@@ -324,9 +304,9 @@ def report(
 @app.command(context_settings={"allow_interspersed_args": False})
 def record(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The server's command line.")],
-    output: Annotated[Path, _option("-o", "--output", help="The folder for the traces and the log.", metavar="DIR")],
+    output: Annotated[Path, option("-o", "--output", help="The folder for the traces and the log.", metavar="DIR")],
     max_mb: Annotated[
-        int | None, _option(help="Stop a rank's trace at this size. Default: 4096.", metavar="N", min=1)
+        int | None, option(help="Stop a rank's trace at this size. Default: 4096.", metavar="N", min=1)
     ] = None,
     sglang_package: Package = "sglang",
     as_json: Json = False,

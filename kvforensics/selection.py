@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import polars as pl
 
 from kvforensics.parsers.errors import InputError
-from kvforensics.parsers.schema import NOT_EVENTS
+from kvforensics.parsers.schema import CUTS, NOT_EVENTS
 from kvforensics.parsers.table import KINDS
 from kvforensics.replay.analysis import open_cases
-from kvforensics.replay.names import CUTS, in_order
+from kvforensics.replay.names import in_order
 from kvforensics.when import locate, moment
 
 kind = pl.col("kind")

@@ -13,14 +13,13 @@ from kvforensics.parsers.framing import frame
 from kvforensics.parsers.patterns import literal, native
 from kvforensics.parsers.redact import redact
 from kvforensics.parsers.scan import Scan
-from kvforensics.parsers.schema import NOT_EVENTS
+from kvforensics.parsers.schema import CUTS, NOT_EVENTS
 from kvforensics.parsers.sources import Source
 from kvforensics.parsers.table import BUILT_IN
 
 MAX_MENTIONS = 10_000
 NEARBY = 20_000
 ID_END = "(?:$|[^[:word:]-])"
-CUTS = (8, 12, 16)  # the lengths at which line formats cut a request id
 
 
 def mentions(events: pl.DataFrame, rids: Collection[str], near: tuple[str, int] | None = None) -> pl.DataFrame:

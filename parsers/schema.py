@@ -11,6 +11,7 @@ TABLE_VERSION = 1
 VERSION_KEY = "kvforensics.table"
 MAIN = "main"  # the rank of a scheduler whose lines carry no tag
 MAX_ID = 2**31 - 1  # request rows hold int32 locations
+CUTS = (8, 12, 16)  # the lengths at which line formats cut a request id
 SLICE = 1 << 17
 MEMBER = pl.Struct({"rid": pl.String, "start": pl.Int64, "end": pl.Int64, "prefix": pl.Int64, "rows": pl.Int64})
 

@@ -7,8 +7,8 @@ from typing import Any
 from kvforensics.replay.analysis import Case
 from kvforensics.replay.findings import SCHEMA, Finding, plain
 from kvforensics.replay.names import camps, counted, spell_ranks
+from kvforensics.replay.tenancy import TREE
 from kvforensics.replay.timeline import Group
-from kvforensics.replay.trail import TREE
 from kvforensics.replay.views import View, Viewer
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import polars as pl
 
-from kvforensics.replay import trail as t
 from kvforensics.replay.findings import PROVEN, SUSPECTED, Finding
 from kvforensics.replay.names import camps, in_order, is_unique, spell_ranks
 from kvforensics.replay.peers import row_at, slack, unmatched
+from kvforensics.replay.tenancy import ACTIVE, BUFFER, PROVISIONAL, RESET, SILENT, TREE, Tenancy
 from kvforensics.replay.timeline import Boot, Event, Group, Tally
-from kvforensics.replay.trail import TREE, Tenancy, Trail
+from kvforensics.replay.trail import RELEASE_KEYS, Trail
 
 SILENT_REDRAW = "The slot may have been released and drawn again without a line; `kvforensics record` would show it."
 NO_IDLE_CHECK = "No idle check names the slot, and a release can go unprinted; `kvforensics record` would show it."
@@ -52,9 +52,7 @@ def _name_owners(boot: Boot, leak: Finding, trails: dict[str, Trail], suspects: 
         tenancy = last.get(slot)
         # A request's last buffer slot goes to the tree with no line from the tree to show that it arrived.
         holder = tenancy.giver if tenancy and tenancy.began == "keep" and tenancy.owner == TREE else tenancy
-        released = (
-            holder is tenancy and holder and holder.end not in (None, t.SILENT) and (holder.until or 0) < leak.row
-        )
+        released = holder is tenancy and holder and holder.end not in (None, SILENT) and (holder.until or 0) < leak.row
         if holder is None or holder.owner == TREE or released:
             unowned.append(slot)
             sightings += [boot.cite("last seen", max(tenancy.seen, tenancy.since))] if tenancy else []
@@ -73,9 +71,9 @@ def _name_owners(boot: Boot, leak: Finding, trails: dict[str, Trail], suspects: 
 def _owned(boot: Boot, leak: Finding, trail: Trail, holder: Tenancy, suspects: list[Finding]) -> Finding:
     rank = boot.events["rank"][holder.since]
     suspect = next((f for f in suspects if f.kind == "leak" and f.row == holder.since and holder.slot in f.slots), None)
-    certain = holder.role != t.PROVISIONAL and holder.until is None and trail.whole and trail.would_print(holder)
+    certain = holder.role != PROVISIONAL and holder.until is None and trail.whole and trail.would_print(holder)
     certain = certain and is_unique(holder.owner)
-    if holder.role == t.PROVISIONAL:
+    if holder.role == PROVISIONAL:
         outcome = "was later admitted with another slot" if holder.superseded else "was not admitted with it"
         story = f"The slot was drawn at prefix match, the request {outcome}, and no give_back followed."
         story = (
@@ -140,10 +138,10 @@ def _unreleased(group: Group, trails: dict[str, Trail]) -> Iterator[Finding]:
             overdue = x.superseded or (
                 not x.admitted and trail.batches - x.batches >= MISSED_BATCHES and boot.has("extent")
             )
-            if x.role == t.PROVISIONAL and gives_back and x.tracked and overdue:
+            if x.role == PROVISIONAL and gives_back and x.tracked and overdue:
                 summary = "The slot was drawn at prefix match, and was neither given back nor part of the next batch."
                 yield _suspect(boot, x, summary, [("other slot", x.superseded)], anchors=anchors, hint=not x.superseded)
-            elif x.role == t.BUFFER and x.superseded:
+            elif x.role == BUFFER and x.superseded:
                 summary = "The request released other buffer slots than it drew; the trail may be incomplete."
                 yield _suspect(boot, x, summary, [("released", x.superseded)], anchors=anchors)
     if len(own) > 1:
@@ -161,7 +159,7 @@ def _released_elsewhere(group: Group, trails: dict[str, Trail]) -> Iterator[Find
     # Where all ranks show the same resets, a release after one is no late twin of a release before it.
     counted = boot.from_start.issuperset(trails) and len(set(map(len, resets.values()))) == 1
     lines = lines.with_columns(epoch=(pl.col("kind") == "reset").cum_sum().over("rank") if counted else 0)
-    lines = lines.filter(pl.col("name").is_in([*t.RELEASE_KEYS, "free_pingpong"]))
+    lines = lines.filter(pl.col("name").is_in([*RELEASE_KEYS, "free_pingpong"]))
     releases = lines.filter((pl.len().over("rid", "name", clock) % len(trails) > 0).any().over("rid")).to_dicts()
     families: dict[tuple[bool, int], list[Event]] = defaultdict(list)
     for line in releases:
@@ -185,7 +183,7 @@ def _released_elsewhere(group: Group, trails: dict[str, Trail]) -> Iterator[Find
                 summary = f"{spell_ranks(list(have))} released the request's slot, and another rank went on without."
                 cited: list[tuple[str, int | None]] = [("released", row) for row in have.values()]
                 if lost := None if buffers else _lost(trail, first, anchor):
-                    sure = not spent and lost.role == t.ACTIVE and rank in boot.from_start
+                    sure = not spent and lost.role == ACTIVE and rank in boot.from_start
                     settled = (group.reach(rank)[1] or 0) > here + slack(group)
                     yield _suspect(boot, lost, summary, cited, hint=not (sure and settled), **facts)
                 elif (splits := splits + 1) <= MAX_HINTS:
@@ -208,8 +206,8 @@ def _lost(trail: Trail, release: Event, row: int) -> Tenancy | None:
     start = max((reset for reset in trail.resets if reset < row), default=-1)
     end = min((reset for reset in trail.resets if reset >= row), default=None)
     last = {x.slot: x for x in trail.tenancies if start < x.since and (end is None or x.since < end)}
-    held = [x for x in last.values() if x.owner == release["rid"] and x.since <= row and x.role != t.BUFFER]
-    held = [x for x in held if x.end in (None, t.SILENT, t.RESET)]
+    held = [x for x in last.values() if x.owner == release["rid"] and x.since <= row and x.role != BUFFER]
+    held = [x for x in held if x.end in (None, SILENT, RESET)]
     alike = [x for x in held if x.slot in (release["slots"] or ())]
     sole = [x for x in held if (is_unique(x.owner) or len(held) == 1) and not x.superseded]
     return max(alike or sole, key=lambda x: x.since, default=None)

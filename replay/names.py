@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import TypeVar
 
+from kvforensics.parsers.schema import CUTS
+
 DIGITS = "0123456789"
 HEX = frozenset("0123456789abcdef-")
-CUTS = (8, 12, 16)
 STATION_CUT = 12
 UNITS = {"kv": "token", "swa": "token", "mamba": "slot", "req": "row"}
 V = TypeVar("V", bound=Hashable)

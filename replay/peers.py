@@ -7,7 +7,7 @@ from typing import Any
 
 from kvforensics.replay import tracks as build
 from kvforensics.replay.align import Track
-from kvforensics.replay.batches import LAG_BLIND_SPOT, Comparison, line_up
+from kvforensics.replay.comparison import LAG_BLIND_SPOT, Comparison, line_up
 from kvforensics.replay.crash import Failure
 from kvforensics.replay.findings import PROVEN, SUSPECTED, Finding
 from kvforensics.replay.names import axes, camps, in_order, is_unique, spell_ranks

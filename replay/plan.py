@@ -7,8 +7,9 @@ from itertools import count
 
 from kvforensics.replay.admission import new_pages
 from kvforensics.replay.ops import Do, Op, holder_name
+from kvforensics.replay.tenancy import HANDOVERS, RESET, SILENT, TREE, Tenancy
 from kvforensics.replay.timeline import Boot
-from kvforensics.replay.trail import HANDOVERS, RESET, SILENT, TREE, Tenancy, Trail
+from kvforensics.replay.trail import Trail
 
 END, START, AFTER = range(3)  # the order of the operations of one line
 

@@ -13,9 +13,9 @@ from kvforensics.replay.findings import Finding
 from kvforensics.replay.ops import Do, Op
 from kvforensics.replay.plan import page_ops, slot_ops
 from kvforensics.replay.splits import members
+from kvforensics.replay.tenancy import TREE
 from kvforensics.replay.timeline import Boot
 from kvforensics.replay.traces import read_ledger, trace_rows
-from kvforensics.replay.trail import TREE
 
 STAND_IN_TOKENS = 1 << 20  # the KV pool of a log that lost its head
 MAX_IDLE_CHECKS = 8

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from kvforensics.replay import trail as t
 from kvforensics.replay.findings import PROVEN, SUSPECTED, Finding
 from kvforensics.replay.leaks import attribute_leaks
 from kvforensics.replay.names import is_unique, spell_ranks
+from kvforensics.replay.tenancy import RESET, SILENT, TREE, Conflict
 from kvforensics.replay.timeline import Boot, Event, Tally
-from kvforensics.replay.trail import TREE, Conflict, Trail
+from kvforensics.replay.trail import BUFFER_KEYS, COLUMNS, KINDS, Trail
 
 SWITCH = "SGLANG_MAMBA_SLOT_TRAIL=1 (FLLIPER_MAMBA_SLOT_TRAIL=1 after the rename)"
 MAX_GUARDED = 64
@@ -20,10 +20,10 @@ def read_trails(boot: Boot) -> dict[str, Trail]:
         return {}
     int8 = (boot.select(["ledger"], "pool")["pool"] == "mamba-int8").any()
     stations = boot.select(["station"], "rank", "name", "rid")
-    repeatable = stations.filter(pl.col("name").is_in(["alloc_pingpong", *t.BUFFER_KEYS]))
+    repeatable = stations.filter(pl.col("name").is_in(["alloc_pingpong", *BUFFER_KEYS]))
     late = (stations["name"] == "give_back").any() or repeatable.is_duplicated().any()
     trails = {}
-    for rank, events in boot.by_rank(t.KINDS, *t.COLUMNS).items():
+    for rank, events in boot.by_rank(KINDS, *COLUMNS).items():
         capped = events["kind"].eq("cap").arg_true()
         if len(capped):  # only resets matter after the cap
             events = events.filter(
@@ -154,7 +154,7 @@ def _guarded(boot: Boot, trail: Trail, slot: int, guard: Event) -> Finding:
     stopped = trail.capped is not None and trail.capped < guard["row"]
     start = max((row for row in trail.resets if row < guard["row"]), default=-1)
     past = [x for x in trail.tenancies if x.slot == slot and x.owner != TREE and start < x.since < guard["row"]]
-    releases = [x for x in past if x.end not in (None, t.SILENT, t.RESET) and (x.until or 0) < guard["row"]]
+    releases = [x for x in past if x.end not in (None, SILENT, RESET) and (x.until or 0) < guard["row"]]
     releases = [] if stopped else sorted(releases, key=lambda x: x.until or 0)
     # The guard speaks at most a few calls after the second release. That one has no draw of its own, if it printed.
     last = releases[-1] if releases and boot.events["step"][releases[-1].until or 0] == guard["step"] else None

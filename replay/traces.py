@@ -8,11 +8,12 @@ import polars as pl
 
 from kvforensics.replay import tracks as build
 from kvforensics.replay.admission import new_pages
-from kvforensics.replay.batches import Comparison
 from kvforensics.replay.calls import COUNTERS
+from kvforensics.replay.comparison import Comparison
 from kvforensics.replay.crash import Failure
 from kvforensics.replay.findings import PROVEN, SUSPECTED, Finding
-from kvforensics.replay.ledger import Fault, Ledger
+from kvforensics.replay.holdings import Fault
+from kvforensics.replay.ledger import Ledger
 from kvforensics.replay.names import UNITS, axes, camps, counted, in_order, spell_ids, spell_ranks
 from kvforensics.replay.ops import Op
 from kvforensics.replay.splits import members

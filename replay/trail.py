@@ -15,12 +15,20 @@ from typing import Any
 import polars as pl
 
 from kvforensics.replay.names import is_unique, may_be_same
+from kvforensics.replay.tenancy import (
+    ACTIVE,
+    BUFFER,
+    CACHED,
+    HANDOVERS,
+    PROVISIONAL,
+    RESET,
+    SILENT,
+    TREE,
+    Conflict,
+    Tenancy,
+)
 from kvforensics.replay.timeline import THROTTLE_FROM
 
-TREE = "(tree)"
-ACTIVE, PROVISIONAL, BUFFER, CACHED = "active", "provisional", "buffer", "cached"
-SILENT, RESET = "silent", "reset"
-HANDOVERS = ("relinquish", "donate", "keep")
 DRAWS = ("alloc", "alloc_pingpong")  # made while a batch is built
 RELEASE_KEYS = ("free", "relinquish")  # each prints once for an id
 BUFFER_KEYS = ("donate", "free_pingpong")
@@ -33,35 +41,6 @@ SECOND_RELEASES: dict[tuple[str | None, str], str] = {
     ("free", "relinquish"): "cached_after_free",
 }
 ROLLBACK_WARNINGS = 3  # later rollbacks print nothing
-
-
-@dataclass(slots=True, eq=False)
-class Tenancy:
-    slot: int
-    owner: str
-    role: str
-    since: int  # rows of the event table
-    began: str  # the station that showed it
-    batches: int  # how many the rank had planned by then
-    seen: int
-    until: int | None = None
-    end: str | None = None  # a station, SILENT or RESET
-    tracked: bool = True
-    giver: "Tenancy | None" = None  # who handed it to the tree
-    rival: "Tenancy | None" = None
-    stale: bool = False  # a release of something that the request had already given up
-    admitted: bool = False
-    superseded: int | None = None  # the row at which its owner was seen with other slots in its place
-
-
-@dataclass(frozen=True)
-class Conflict:
-    kind: str  # shared, contested, freed_from_tree, cached_after_free, released_twice
-    first: Tenancy
-    second: Tenancy
-    proof: int | None
-    doubt: str | None = None
-    victim: Tenancy | None = None  # had drawn the slot between two releases
 
 
 @dataclass

@@ -15,8 +15,8 @@ from kvforensics.replay.ledger import Ledger
 from kvforensics.replay.names import may_be_same
 from kvforensics.replay.pagetree import ROOT, PageNode, lineage, path
 from kvforensics.replay.splits import members
+from kvforensics.replay.tenancy import TREE
 from kvforensics.replay.traces import trace_rows
-from kvforensics.replay.trail import TREE
 
 LOST = "(lost)"
 # The lines that print counters, and which.

@@ -119,7 +119,8 @@ def aftermath(analysis: Analysis, finding: Finding) -> str | None:
 
 def checked(analysis: Analysis) -> str:
     coverage = analysis.coverage
-    steps = f"{coverage.steps_agreed:,} of {counted(coverage.steps_compared, 'step')} agree"
+    verb = "agrees" if 1 in (coverage.steps_agreed, coverage.steps_compared) else "agree"
+    steps = f"{coverage.steps_agreed:,} of {counted(coverage.steps_compared, 'step')} {verb}"
     return (
         f"Checked {counted(coverage.events, 'event')} on {counted(len(coverage.ranks), 'rank')}; "
         f"{steps if coverage.steps_compared else 'no step could be compared'}; "

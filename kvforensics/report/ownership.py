@@ -9,7 +9,7 @@ import polars as pl
 from kvforensics.render import words
 from kvforensics.replay.analysis import Case
 from kvforensics.replay.names import counted, may_be_same, spell_ids
-from kvforensics.replay.trail import TREE
+from kvforensics.replay.tenancy import TREE
 from kvforensics.replay.views import Viewer
 from kvforensics.report.grid import Grid, Lines
 

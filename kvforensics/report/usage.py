@@ -7,7 +7,7 @@ import polars as pl
 
 from kvforensics.render import words
 from kvforensics.replay.analysis import Case
-from kvforensics.replay.trail import TREE
+from kvforensics.replay.tenancy import TREE
 from kvforensics.report.grid import Grid, bad_row
 
 BUCKETS = 80
