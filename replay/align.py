@@ -20,6 +20,7 @@ class Track:
     contents: list[int | None]  # None for a batch that was planned and not launched
     plans: list[int | None]  # its EXTENT, where one was printed
     seats: list[int | None]  # its microbatch slot
+    plan_rows: list[int | None]
     offset: int = 0
 
     def position(self, step: int) -> int:

@@ -1,5 +1,7 @@
 """Compares the batches of ranks that must agree, by the fork's EXTENT and ADMIT lines where a log has them."""
 
+from bisect import bisect_right
+
 import polars as pl
 
 from kvforensics.replay import tracks as build
@@ -53,9 +55,8 @@ def _fork(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], t
 
 def _launches(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], tally: Tally) -> Finding | None:
     """Pipeline stages by `fwd_ct`, which only a pass that some stages launched and others dropped can offset."""
-    boot, built = group.boot, {rank: build.launches(part) for rank, part in lines.items()}
-    tracks = {rank: track for rank, (track, _) in built.items()}
-    comparison = Comparison(group, tracks, failed, plan_rows={rank: rows for rank, (_, rows) in built.items()})
+    boot, tracks = group.boot, build.launches(lines)
+    comparison = Comparison(group, tracks, failed)
     cut = not boot.from_start.issuperset(lines)
 
     def after_a_void(at: dict[str, int], agreed: int) -> bool:
@@ -66,17 +67,20 @@ def _launches(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure
     if not result.split:
         return comparison.missing(group.ranks)
     rows = comparison.rows(result.split)
-    near = {rank: lines[rank].filter(pl.col("row") <= row).tail(2 * WINDOW) for rank, row in rows.items()}
-    dropped = {rank: set(part.filter("discarded")["plan"]) for rank, part in near.items()}
+    near = pl.concat(_up_to(lines[rank], row) for rank, row in rows.items())
+    dropped: dict[str, set[int]] = {rank: set() for rank in rows}
+    for rank, plan in near.filter("discarded").select("rank", "plan").iter_rows():
+        dropped[rank].add(plan)
     planned = {rank: tracks[rank].plans[i] for rank, i in result.split.items()}
-    one_sided = any(plan in dropped[peer] - dropped[rank] for rank, plan in planned.items() for peer in rows)
-    if boot.has("void") and (one_sided or any(part["stray"].any() for part in near.values())):
+    anywhere = set[int]().union(*dropped.values())
+    one_sided = any(plan in anywhere - dropped[rank] for rank, plan in planned.items())
+    if boot.has("void") and (one_sided or near["stray"].any()):
         return _unless_cut_short(comparison, result)
     waiting = [rank for rank, i in result.split.items() if tracks[rank].contents[i] is None]
     if not waiting or _lived_on(comparison, rows):
         return comparison.split(result)
     # A stage that waits with a plan which a peer has dropped is only behind that peer.
-    behind = {rank for rank in waiting if any(planned[rank] in plans for plans in dropped.values())}
+    behind = {rank for rank in waiting if planned[rank] in anywhere}
     if behind and len({planned[rank] for rank in rows if rank not in behind} - {None}) < 2:
         return None
     others = {(tracks[rank].contents[i], planned[rank]) for rank, i in result.split.items() if rank not in waiting}
@@ -88,6 +92,10 @@ def _launches(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure
     return comparison.split(result)
 
 
+def _up_to(lines: pl.DataFrame, row: int) -> pl.DataFrame:
+    return lines.head(bisect_right(lines["row"], row)).tail(2 * WINDOW)
+
+
 def _around(lines: pl.DataFrame, row: int) -> pl.DataFrame:
     """As far as a pipeline of WINDOW stages can carry a pass, with two lines for each."""
     return lines.slice(max(lines["row"].search_sorted(row) - 4 * WINDOW, 0), 8 * WINDOW)
@@ -96,7 +104,7 @@ def _around(lines: pl.DataFrame, row: int) -> pl.DataFrame:
 def _plans(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], tally: Tally) -> Finding | None:
     """By EXTENT's `n`, which every discarded plan offsets, seen or not."""
     boot = group.boot
-    comparison = Comparison(group, {rank: build.plans(part) for rank, part in lines.items()}, failed)
+    comparison = Comparison(group, build.plans(lines), failed)
     throttled = any((boot.spans[rank].last_step or 0) >= THROTTLE_FROM for rank in lines)
     discards = {int(part["discarded"].sum()) for part in lines.values()}
     # On a pipeline stage, discards before the cut or behind the throttle go uncounted.
@@ -121,7 +129,7 @@ def _admissions(group: Group, failed: list[Failure]) -> Finding | None:
     """Behind the throttle, the trail's `alloc` lines still show a batch that only some ranks built."""
     boot = group.boot
     stations = {} if boot.has("cap", "malformed") else group.only(boot.by_rank(["station"], "time", "name", "rid"))
-    tracks = {rank: build.ordered(part.filter(name="alloc"), "rid") for rank, part in stations.items()}
+    tracks = build.ordered(stations, "rid", where=pl.col("name") == "alloc")
     if len(tracks) < 2 or not line_up(boot, tracks):
         return None
     comparison = Comparison(group, tracks, failed, "request's admission")

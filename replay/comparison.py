@@ -1,7 +1,7 @@
 """One group's ranks compared on one kind of line, and the finding if they part."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from kvforensics.replay.align import Alignment, Track, align, best_offset, positions, realign
 from kvforensics.replay.crash import Failure
@@ -23,7 +23,6 @@ class Comparison:
     tracks: dict[str, Track]
     failed: list[Failure]
     noun: str = "batch"
-    plan_rows: Mapping[str, list[int | None]] = field(default_factory=dict)
 
     def rows(self, at: Mapping[str, int]) -> dict[str, int]:
         return {rank: self.tracks[rank].rows[i] for rank, i in at.items()}
@@ -44,7 +43,7 @@ class Comparison:
 
     def split(self, result: Alignment, doubt: str | None = None) -> Finding:
         at, tracks = result.split, self.tracks
-        plan_rows = {rank: self.plan_rows[rank][i] for rank, i in at.items() if rank in self.plan_rows}
+        plan_rows = {rank: tracks[rank].plan_rows[i] for rank, i in at.items()}
         shift = realign(tracks, at) or {}
         skipped = bool(shift) and min(shift.values()) == 0
         return describe_split(self.group.boot, self.rows(at), plan_rows, self.rows(result.last_agreed), skipped, doubt)

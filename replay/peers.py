@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
+import polars as pl
+
 from kvforensics.replay import tracks as build
 from kvforensics.replay.align import Track
 from kvforensics.replay.comparison import LAG_BLIND_SPOT, Comparison, line_up
@@ -205,9 +207,11 @@ def _busy_checks(group: Group, tally: Tally) -> list[Finding]:
     """The opt-in check prints the KV pool at every step on every rank, and TP ranks hold the same."""
     boot, terms = group.boot, TERMS[:-1]
     stages: dict[int | None, dict[str, Track]] = defaultdict(dict)
-    for rank, part in group.only(boot.by_rank(["ledger"], "time", "site", "pool", *terms)).items():
-        if (busy := part.filter(site="probe", pool="kv")).height and not (boot.lossy or boot.has("kvcached")):
-            stages[axes(rank).get("PP")][rank] = build.ordered(busy, *terms)
+    lines = group.only(boot.by_rank(["ledger"], "time", "site", "pool", *terms))
+    busy = (pl.col("site") == "probe") & (pl.col("pool") == "kv")
+    for rank, track in build.ordered(lines, *terms, where=busy).items():
+        if track.keys and not (boot.lossy or boot.has("kvcached")):
+            stages[axes(rank).get("PP")][rank] = track
     for tracks in (tracks for tracks in stages.values() if len(tracks) > 1 and line_up(boot, tracks)):
         comparison = Comparison(group, tracks, [])
         if split := comparison.run(tally).split:
@@ -288,7 +292,7 @@ def _stock_retractions(group: Group, failed: list[Failure], tally: Tally) -> Non
         return
     if not boot.from_start.issuperset(group.ranks) and len({part.height for part in lines.values()}) > 1:
         return
-    comparison = Comparison(group, {r: build.ordered(part, "count") for r, part in lines.items()}, failed, "retraction")
+    comparison = Comparison(group, build.ordered(lines, "count"), failed, "retraction")
     result = comparison.run(tally)
     if not result.split:
         found = comparison.missing(group.ranks, "retraction")

@@ -21,11 +21,11 @@ def compare_stages(group: Group, lines: dict[str, pl.DataFrame], failed: list[Fa
     if len(stages) < 2:
         tally.blind_spots.append("Stock TP ranks print no batches to compare; `kvforensics record` traces every rank.")
         return
+    printing = {rank: lines[rank] for rank in in_order(stages.values())}
     cuts = [-1, *boot.elisions[-MAX_EXCERPTS:], boot.events.height][len(boot.elisions) > MAX_EXCERPTS :]
     for start, end in pairwise(cuts):
         inside = pl.col("name").ne_missing("tp") & pl.col("row").is_between(start, end)
-        parts = {rank: lines[rank].filter(inside) for rank in in_order(stages.values())}
-        tracks = {rank: build.ordered(part, "bs", "width", "prefix") for rank, part in parts.items()}
+        tracks = build.ordered(printing, "bs", "width", "prefix", where=inside)
         if boot.lossy or not line_up(boot, tracks):
             tally.blind_spots.append("Batch lines that overlap too little to be lined up were not compared.")
         elif found := _stages(Comparison(group, tracks, failed), tally, is_last=end == cuts[-1]):

@@ -179,7 +179,7 @@ def _compare(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure]
     sizes = {(event["pool"], event["total"]) for event in boot.of("trace_pool") if event["rank"] in group.ranks}
     understood = len(sizes) == len({pool for pool, _ in sizes}) and not boot.has("trace_gap")
     state = build.digest(*COUNTERS) if understood else build.NOTHING
-    tracks = {r: build.track(part, pl.col("n"), build.digest("name", "value"), state) for r, part in lines.items()}
+    tracks = build.tracks(lines, pl.col("n"), build.digest("name", "value"), state)
     comparison = Comparison(group, tracks, failed)
     result = comparison.run(tally)
     if not result.split:

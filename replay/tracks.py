@@ -1,5 +1,9 @@
-"""The sequences that ranks are compared on, built from the event table."""
+"""The sequences that ranks are compared on, built from the event table.
 
+A query has a fixed cost, so each one here runs on all ranks at once.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 import polars as pl
@@ -9,6 +13,7 @@ from kvforensics.replay.timeline import Boot
 
 kind = pl.col("kind")
 NOTHING = pl.lit(None, pl.UInt64)
+Lines = Mapping[str, pl.DataFrame]  # by rank
 member = pl.element().struct
 
 
@@ -16,19 +21,39 @@ def digest(*columns: str | pl.Expr) -> pl.Expr:
     return pl.struct(*columns).hash()
 
 
-def track(
-    steps: pl.DataFrame, key: pl.Expr, content: pl.Expr, plan: pl.Expr = NOTHING, seat: pl.Expr = NOTHING
-) -> Track:
+def tracks(
+    lines: Lines,
+    key: pl.Expr,
+    content: pl.Expr,
+    plan: pl.Expr = NOTHING,
+    seat: pl.Expr = NOTHING,
+    plan_row: pl.Expr = NOTHING,
+    *,
+    where: pl.Expr | bool = True,
+) -> dict[str, Track]:
+    """Each rank's lines that meet `where`. `key` is computed before that, within the rank."""
+    if not lines:
+        return {}
+    steps = pl.concat(lines.values()).with_columns(key=key.over("rank")).filter(where)
     columns = steps.select(
-        keys=key, rows="row", times=pl.col("time").dt.epoch("ms"), contents=content, plans=plan, seats=seat
+        "rank",
+        keys="key",
+        rows="row",
+        times=pl.col("time").dt.epoch("ms"),
+        contents=content,
+        plans=plan,
+        seats=seat,
+        plan_rows=plan_row,
     )
-    lists: dict[str, Any] = columns.to_dict(as_series=False)
-    return Track(**lists)
+    parts, empty = columns.partition_by("rank", as_dict=True, include_key=False), columns.drop("rank").clear()
+    own: dict[str, dict[str, Any]] = {rank: parts.get((rank,), empty).to_dict(as_series=False) for rank in lines}
+    return {rank: Track(**lists) for rank, lists in own.items()}
 
 
-def ordered(steps: pl.DataFrame, *columns: str) -> Track:
+def ordered(lines: Lines, *columns: str, where: pl.Expr | None = None) -> dict[str, Track]:
     """Lines with no counter of their own."""
-    return track(steps, pl.int_range(pl.len()), digest(*columns))
+    where = pl.col("row").is_not_null() if where is None else where.fill_null(False)
+    return tracks(lines, where.cum_sum().cast(pl.Int64) - 1, digest(*columns), where=where)
 
 
 def batch_lines(boot: Boot) -> dict[str, pl.DataFrame]:
@@ -60,24 +85,24 @@ def batch_lines(boot: Boot) -> dict[str, pl.DataFrame]:
         "discarded": ((kind == "extent") & ((fate == "void") | (piped & (fate != "admit")))).fill_null(False),
         "stray": (kind == "void") & (kind.shift() == "admit"),
     }
-    parts = lines.partition_by("rank", as_dict=True).items()
-    return {rank: part.with_columns(**derived) for (rank,), part in parts if rank}
+    lines = lines.with_columns(**{name: value.over("rank") for name, value in derived.items()})
+    return {rank: part for (rank,), part in lines.partition_by("rank", as_dict=True).items() if rank}
 
 
-def launches(lines: pl.DataFrame) -> tuple[Track, list[int | None]]:
-    """A pipeline stage's batches by `fwd_ct`, and the row of each one's EXTENT.
+def launches(lines: Lines) -> dict[str, Track]:
+    """Pipeline stages' batches by `fwd_ct`.
 
     An EXTENT counts where it was launched, so a discarded plan offsets nothing. The last may still be waiting.
     """
     # `fwd_ct` goes on counting outside the pipeline loop, so a cutover leaves the next one unknown.
     following = pl.when(kind == "cutover").then(-1).otherwise(pl.col("fwd_ct") + 1).forward_fill()
-    waiting = (kind == "extent") & kind.shift(-1).is_null() & (following > 0)
-    steps = lines.with_columns(key=pl.coalesce("fwd_ct", following)).filter((kind == "admit") | waiting)
-    content = pl.when(kind == "admit").then("content")
-    return track(steps, pl.col("key"), content, pl.col("plan"), pl.col("microbatch")), steps["plan_row"].to_list()
+    waiting = (kind == "extent") & pl.col("rank").is_last_distinct() & (pl.col("key") > 0)
+    key, content = pl.coalesce("fwd_ct", following), pl.when(kind == "admit").then("content")
+    facts = map(pl.col, ("plan", "microbatch", "plan_row"))
+    return tracks(lines, key, content, *facts, where=(kind == "admit") | waiting)
 
 
-def plans(lines: pl.DataFrame) -> Track:
-    """A rank's EXTENT lines by `n`, less the plans that it discarded."""
-    steps = lines.with_columns(key=pl.col("n") - pl.col("discarded").cum_sum())
-    return track(steps.filter(kind == "extent", ~pl.col("discarded")), pl.col("key"), pl.col("plan"))
+def plans(lines: Lines) -> dict[str, Track]:
+    """EXTENT lines by `n`, less the plans that a rank discarded."""
+    discarded = pl.col("discarded")
+    return tracks(lines, pl.col("n") - discarded.cum_sum(), pl.col("plan"), where=(kind == "extent") & ~discarded)

@@ -135,7 +135,8 @@ def _side_by_side(
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Two stages' lines, cut to the stretch in which they describe the same batches."""
     if not from_start:
-        offset, run = best_offset(*(build.ordered(part, *IDENTITY[kind], *FIGURES[pool]).contents for part in (a, b)))
+        content = build.digest(*IDENTITY[kind], *FIGURES[pool])
+        offset, run = best_offset(*(part.select(content).to_series().to_list() for part in (a, b)))
         a, b = a.slice(max(-offset, 0), None if run >= 3 else 0), b.slice(max(offset, 0))
     pairs = zip(a.select(IDENTITY[kind]).iter_rows(), b.select(IDENTITY[kind]).iter_rows(), strict=False)
     length = next((i for i, (x, y) in enumerate(pairs) if x != y), min(a.height, b.height))
