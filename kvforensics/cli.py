@@ -7,9 +7,7 @@ import signal
 import sys
 from typing import NoReturn
 
-import typer
-
-from kvforensics.commands import analyze, app
+from kvforensics.console import View, print_verdict, read
 from kvforensics.parsers.errors import InputError
 
 TOP_LEVEL = ("-h", "--help", "--version", "--install-completion", "--show-completion")
@@ -17,16 +15,23 @@ ERROR, INTERRUPTED = 2, 130
 
 
 def _dispatch(arguments: list[str]) -> int | None:
+    # The usual call is logs alone. Loading the parser would take a fifth of the time for a small one.
+    logs = [argument for argument in arguments[arguments[:1] == ["analyze"] :] if argument != "--json"]
+    if logs and not logs[0].isidentifier() and not any(log.startswith("-") for log in logs):
+        return print_verdict(read(logs), logs, View.JSON if "--json" in arguments else View.TEXT)
+    import typer
+
+    from kvforensics.commands import app
+
     names = [command.callback.__name__ for command in app.registered_commands if command.callback]
     if not arguments:
         arguments = ["--help"]
     elif arguments[0] not in (*TOP_LEVEL, *names):
         arguments = ["analyze", *arguments]
-    logs = [argument for argument in arguments[1:] if argument != "--json"]
-    # The usual call needs no parser, and building one takes a fifth of the time for a small log.
-    if arguments[0] == "analyze" and logs and not any(log.startswith("-") for log in logs):
-        return analyze(logs, "--json" in arguments)
-    code: int | None = typer.main.get_command(app).main(arguments, "kvforensics", standalone_mode=False)
+    try:
+        code: int | None = typer.main.get_command(app).main(arguments, "kvforensics", standalone_mode=False)
+    except typer.Abort:
+        return INTERRUPTED
     return code
 
 
@@ -35,7 +40,7 @@ def run(arguments: list[str]) -> int:
         code = _dispatch(arguments)
         sys.stdout.flush()
         return int(code or 0)
-    except (KeyboardInterrupt, typer.Abort):
+    except KeyboardInterrupt:
         return INTERRUPTED
     except SystemExit:
         raise

@@ -1,23 +1,15 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
-import json
-import os
-import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 import kvforensics
-from kvforensics.options import WHEN, Boot, Force, Formats, Json, Logs, Package, Rid, Slot, View, option
+from kvforensics.console import View, print_json, print_verdict, read
+from kvforensics.options import WHEN, Boot, Force, Formats, Json, Logs, Package, Rid, Slot, option
 from kvforensics.parsers.errors import InputError
-
-if TYPE_CHECKING:
-    import polars as pl
-
-PROGRESS_BYTES = 32 << 20
-
 
 app = typer.Typer(
     help="Name the first leaked or rank-divergent state in an SGLang log. `kvforensics LOG...` is short for analyze.",
@@ -26,27 +18,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-def _read(logs: list[str], formats: Path | None) -> "pl.DataFrame":
-    from kvforensics.parsers.reader import read_events
-    from kvforensics.parsers.sources import find_sources
-
-    # polars makes reads resume after a signal, which would leave a wait on standard input deaf to Ctrl-C.
-    signal.siginterrupt(signal.SIGINT, True)
-    size = sum(os.path.getsize(source.path) for source in find_sources(logs) if os.path.isfile(source.path))
-    if not sys.stderr.isatty() or (size < PROGRESS_BYTES and "-" not in logs):
-        return read_events(logs, formats)
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress
-
-    with Progress("Reading", BarColumn(), DownloadColumn(), console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("", total=size or None)
-        return read_events(logs, formats, on_read=lambda done: progress.advance(task, done))
-
-
-def _print_json(result: Any) -> None:
-    print(json.dumps(result, indent=1))
 
 
 def _version(wanted: bool) -> None:
@@ -74,18 +45,7 @@ def analyze(
 
     Example: kvforensics analyze node0.log node1.log.gz
     """
-    analysis = kvforensics.analyze(_read(logs, formats), boot=boot)
-    if as_json or view is View.JSON:
-        _print_json(analysis.to_dict())
-    elif view is View.MARKDOWN:
-        from kvforensics.render.markdown import markdown
-
-        sys.stdout.write(markdown(analysis))
-    else:
-        from kvforensics.render.terminal import show_analysis
-
-        show_analysis(analysis, logs)
-    return analysis.exit_code
+    return print_verdict(read(logs, formats), logs, View.JSON if as_json else view, boot)
 
 
 @app.command()
@@ -121,7 +81,7 @@ def events(
         if output.suffix not in files.TABLE_SUFFIXES:
             raise InputError(f"cannot tell the format of {output}; end its name in {', '.join(files.TABLE_SUFFIXES)}")
         files.check_output(output, logs, force)
-    table = whole = _read(logs, formats)
+    table = whole = read(logs, formats)
     if (chosen := selection.select(whole, rank or (), kind or (), rid, slot, since, until, boot)) is not None:
         # Without this note, a later analysis would take the missing lines for faults.
         cut = [note("", "filtered", "The table was filtered, so no missing line counts.")] * bool(
@@ -157,9 +117,9 @@ def diff(
     """
     from kvforensics.render.tables import show_diff
 
-    result = kvforensics.diff(_read(logs, formats), at, boot=boot)
+    result = kvforensics.diff(read(logs, formats), at, boot=boot)
     if as_json:
-        _print_json(result.to_dict())
+        print_json(result.to_dict())
     else:
         show_diff(result)
     return result.exit_code
@@ -181,9 +141,9 @@ def history(
     """
     from kvforensics.render.terminal import show_history
 
-    result = kvforensics.history(_read(logs, formats), slot=slot, rid=rid, pool=pool, boot=boot)
+    result = kvforensics.history(read(logs, formats), slot=slot, rid=rid, pool=pool, boot=boot)
     if as_json:
-        _print_json(result.to_dict())
+        print_json(result.to_dict())
     else:
         show_history(result)
 
@@ -212,7 +172,7 @@ def replay(
 
     from kvforensics.render.terminal import show_replay
 
-    table = _read(logs, formats)
+    table = read(logs, formats)
     with redirect_stdout(sys.stderr):  # SGLang may print as it loads
         result = kvforensics.reproduce(
             table,
@@ -226,7 +186,7 @@ def replay(
             boot=boot,
         )
     if as_json:
-        _print_json(result.to_dict())
+        print_json(result.to_dict())
     else:
         show_replay(result)
     return result.exit_code
@@ -255,7 +215,7 @@ def shrink(
         raise InputError("-o and --pytest name the same file")
     for path in filter(None, (output, test)):
         check_output(path, logs, force)
-    shrunk = shrinking.shrink(_read(logs, formats), boot, formats)
+    shrunk = shrinking.shrink(read(logs, formats), boot, formats)
     contents = {output: "".join(f"{line}\n" for line in shrunk.lines)}
     if test:
         from kvforensics.regression import regression_test
@@ -267,7 +227,7 @@ def shrink(
     finding, before = shrunk.original.findings[0], shrunk.original.boot.events.height
     if as_json:
         sizes = {"events": before, "lines": len(shrunk.lines), "minimal": not shrunk.exhausted}
-        _print_json({"schema": SCHEMA, **sizes, "finding": plain(finding)})
+        print_json({"schema": SCHEMA, **sizes, "finding": plain(finding)})
     else:
         print(words.safe(f"{words.title(finding)}  {words.subject(finding)}"))
         print(f"Cut {before:,} events to {len(shrunk.lines)} lines{'; fewer may do' * shrunk.exhausted}.")
@@ -291,11 +251,11 @@ def report(
     from kvforensics.report.html import render_report
 
     check_output(output, logs, force)
-    analysis, page = render_report(_read(logs, formats), boot)
+    analysis, page = render_report(read(logs, formats), boot)
     with whole_file(output) as file:
         file.write(page.encode())
     if as_json:
-        _print_json(analysis.to_dict())
+        print_json(analysis.to_dict())
     else:
         print(words.safe("  ".join(words.headline(analysis))))
         print(words.safe(f"Wrote {output} ({len(page) >> 10:,} KiB)."))

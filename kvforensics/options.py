@@ -1,18 +1,11 @@
 """The arguments and options that several commands share."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 WHEN = "a time (21:29:28, or with its date), line:N, step:N, first or end"
-
-
-class View(StrEnum):
-    TEXT = "text"
-    MARKDOWN = "markdown"
-    JSON = "json"
 
 
 def option(*names: str, help: str, metavar: str | None = None, min: int | None = None) -> Any:
