@@ -84,16 +84,14 @@ def history(
     formats: StrPath | None = None,
 ) -> History:
     """One slot's or one request's life on every rank, with the unparsed lines that name the request."""
-    from kvforensics.selection import names_request, names_slot, select
+    from kvforensics.selection import names_request, names_slot, wanted
 
     if (slot is None) == (not rid):
         raise InputError("give either --slot or --rid")
     if pool not in (None, "kv", "mamba", "req"):
         raise InputError(f"unknown pool {pool!r}; choose from kv, mamba, req")
     events = table(logs, formats)
-    scope = events if boot is None else select(events, boot=boot)
-    assert scope is not None
-    scope = scope.filter(~pl.col("kind").is_in(NOT_EVENTS))
+    scope = events.filter(wanted(events, boot=boot), ~pl.col("kind").is_in(NOT_EVENTS))
     found = with_text(scope.filter(names_request(rid) if rid else names_slot(events, slot or 0, pool)))
     role = (
         pl.when(pl.col("kind") == "station").then("name").otherwise("kind").cast(pl.String).str.strip_prefix("trace_")

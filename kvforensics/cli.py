@@ -7,7 +7,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from kvforensics.console import View, print_verdict, read
+from kvforensics.console import Output, print_verdict, read
 from kvforensics.parsers.errors import InputError
 
 TOP_LEVEL = ("-h", "--help", "--version", "--install-completion", "--show-completion")
@@ -18,7 +18,7 @@ def _dispatch(arguments: list[str]) -> int | None:
     # The usual call is logs alone. Loading the parser would take a fifth of the time for a small one.
     logs = [argument for argument in arguments[arguments[:1] == ["analyze"] :] if argument != "--json"]
     if logs and not logs[0].isidentifier() and not any(log.startswith("-") for log in logs):
-        return print_verdict(read(logs), logs, View.JSON if "--json" in arguments else View.TEXT)
+        return print_verdict(read(logs), logs, Output.JSON if "--json" in arguments else Output.TEXT)
     import typer
 
     from kvforensics.commands import app

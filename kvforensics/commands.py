@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import kvforensics
-from kvforensics.console import View, print_json, print_verdict, read
+from kvforensics.console import Output, print_json, print_verdict, read
 from kvforensics.options import WHEN, Boot, Force, Formats, Json, Logs, Package, Rid, Slot, option
 from kvforensics.parsers.errors import InputError
 
@@ -37,7 +37,7 @@ def _main(
 def analyze(
     logs: Logs,
     as_json: Json = False,
-    view: Annotated[View, option("--format", help="markdown is for pasting into an issue.")] = View.TEXT,
+    view: Annotated[Output, option("--format", help="markdown is for pasting into an issue.")] = Output.TEXT,
     boot: Boot = None,
     formats: Formats = None,
 ) -> int:
@@ -45,7 +45,7 @@ def analyze(
 
     Example: kvforensics analyze node0.log node1.log.gz
     """
-    return print_verdict(read(logs, formats), logs, View.JSON if as_json else view, boot)
+    return print_verdict(read(logs, formats), logs, Output.JSON if as_json else view, boot)
 
 
 @app.command()
@@ -69,11 +69,8 @@ def events(
 
     Example: kvforensics events boot.log --rank PP1 --kind extent -o pp1.csv
     """
-    import polars as pl
-
     from kvforensics import output as files
     from kvforensics import selection
-    from kvforensics.parsers.schema import note
     from kvforensics.render.tables import show_events, show_frame
     from kvforensics.replay.names import in_order
 
@@ -81,18 +78,17 @@ def events(
         if output.suffix not in files.TABLE_SUFFIXES:
             raise InputError(f"cannot tell the format of {output}; end its name in {', '.join(files.TABLE_SUFFIXES)}")
         files.check_output(output, logs, force)
-    table = whole = read(logs, formats)
-    if (chosen := selection.select(whole, rank or (), kind or (), rid, slot, since, until, boot)) is not None:
-        # Without this note, a later analysis would take the missing lines for faults.
-        cut = [note("", "filtered", "The table was filtered, so no missing line counts.")] * bool(
-            kind or rid or since or slot is not None
-        )
-        table = pl.concat([chosen, whole.filter(kind="note"), *cut], how="diagonal")
+    whole = read(logs, formats)
+    chosen = selection.wanted(whole, rank or (), kind or (), rid, slot, since, until, boot)
+    derived = bool(count or sql)
+    if output and output.suffix == ".parquet" and not derived:
+        table = selection.storable(whole, chosen, lossy=bool(kind or rid or since or slot is not None))
+    else:
+        table = whole.filter(chosen)
     if count:
         table = selection.count(table, in_order((table if rank else whole)["rank"].unique()), kind or ())
     if sql:
         table = selection.query(table if count else files.only_events(table), sql)
-    derived = bool(count or sql)
     if output:
         files.export(table, output, not derived)
     elif as_json:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 PROGRESS_BYTES = 32 << 20
 
 
-class View(StrEnum):
+class Output(StrEnum):
     TEXT = "text"
     MARKDOWN = "markdown"
     JSON = "json"
@@ -43,11 +43,11 @@ def print_json(result: Any) -> None:
     print(json.dumps(result, indent=1))
 
 
-def print_verdict(events: "pl.DataFrame", logs: list[str], view: View, boot: int | None = None) -> int:
+def print_verdict(events: "pl.DataFrame", logs: list[str], view: Output, boot: int | None = None) -> int:
     analysis = kvforensics.analyze(events, boot=boot)
-    if view is View.JSON:
+    if view is Output.JSON:
         print_json(analysis.to_dict())
-    elif view is View.MARKDOWN:
+    elif view is Output.MARKDOWN:
         from kvforensics.render.markdown import markdown
 
         sys.stdout.write(markdown(analysis))

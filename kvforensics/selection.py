@@ -5,27 +5,31 @@ from collections.abc import Sequence
 import polars as pl
 
 from kvforensics.parsers.errors import InputError
-from kvforensics.parsers.schema import CUTS, NOT_EVENTS
+from kvforensics.parsers.schema import CUTS, NOT_EVENTS, note
 from kvforensics.parsers.table import KINDS
 from kvforensics.replay.analysis import open_cases
 from kvforensics.replay.names import in_order
 from kvforensics.when import locate, moment
 
+CONTEXT = ("server_args", "kvcached", "elision", "shutdown")  # lines that change what others mean
 kind = pl.col("kind")
 
 
 def names_request(rid: str) -> pl.Expr:
     """Lines cut ids to different lengths, and people type the start of one: either may be a prefix of the other."""
 
+    is_start = len(rid) in CUTS or rid.isalnum()
+
     def same(printed: pl.Expr) -> pl.Expr:
-        longer = printed.str.starts_with(rid) if len(rid) in CUTS or rid.isalnum() else printed == rid
+        longer = printed.str.starts_with(rid) if is_start else printed == rid
         return longer | printed.is_in([rid[:cut] for cut in CUTS])
 
     return pl.any_horizontal(
         same(pl.col("rid").cast(pl.String)),
         pl.col("rids").list.eval(same(pl.element())).list.any(),
         pl.col("reqs").list.eval(same(pl.element().struct.field("rid"))).list.any(),
-        (kind == "trace_batch") & ("," + pl.col("value")).str.contains(f",{rid}", literal=True),
+        (kind == "trace_batch")
+        & ("," + pl.col("value")).str.contains(f",{rid}" if is_start else f",{rid}:", literal=True),
     ).fill_null(False)
 
 
@@ -45,7 +49,7 @@ def names_slot(events: pl.DataFrame, slot: int, pool: str | None) -> pl.Expr:
     return pl.any_horizontal(listed, *others.get(pool, [])).fill_null(False)
 
 
-def select(
+def wanted(
     events: pl.DataFrame,
     ranks: Sequence[str] = (),
     kinds: Sequence[str] = (),
@@ -54,18 +58,18 @@ def select(
     since: str | None = None,
     until: str | None = None,
     boot: int | None = None,
-) -> pl.DataFrame | None:
-    """The events that pass every filter; None if there is no filter."""
-    tests = []
+) -> pl.Series:
+    """Which events pass every filter."""
+    tests = [kind != "note"]
     if boot is not None:
         if boot not in events["boot"]:
             raise InputError(f"there is no boot {boot}: the log holds {events['boot'].n_unique() - 1}")
         tests.append(pl.col("boot") == boot)
     if ranks:
         present = in_order(events["rank"].unique())
-        for wanted in ranks:
-            if not any(set(wanted.split()) <= set(rank.split()) for rank in present):
-                raise InputError(f"the log has no rank {wanted}; it has {', '.join(present[:12])}")
+        for tags in ranks:
+            if not any(set(tags.split()) <= set(rank.split()) for rank in present):
+                raise InputError(f"the log has no rank {tags}; it has {', '.join(present[:12])}")
         tests.append(pl.col("rank").is_in([r for r in present if any(set(w.split()) <= set(r.split()) for w in ranks)]))
     if kinds:
         stations = events.filter(kind == "station")["name"].unique().to_list()
@@ -75,7 +79,19 @@ def select(
     tests += [names_request(rid)] if rid else []
     tests += [names_slot(events, slot, None)] if slot is not None else []
     tests += [_bound(events, when, lower, boot) for when, lower in ((since, True), (until, False)) if when]
-    return events.filter(*tests, kind != "note") if tests else None
+    return events.select(pl.all_horizontal(tests).fill_null(False)).to_series()
+
+
+def storable(events: pl.DataFrame, chosen: pl.Series, lossy: bool) -> pl.DataFrame:
+    """The chosen rows, and what keeps a later analysis of them honest. `lossy`: a rank's own lines were dropped."""
+    time, picked = pl.col("time"), pl.col("chosen")
+    in_time = (time <= time.filter(picked).max()).fill_null(True) & picked.any()
+    marked = events.select("kind", "boot", "time", chosen.alias("chosen"))
+    kept = events.filter(
+        marked.select(picked | (kind == "note") | (kind.is_in(CONTEXT) & in_time.over("boot"))).to_series()
+    )
+    filtered = note("", "filtered", "The table was filtered, so no missing line counts.")
+    return pl.concat([kept, filtered], how="diagonal") if lossy else kept
 
 
 def _bound(events: pl.DataFrame, when: str, lower: bool, boot: int | None) -> pl.Expr:

@@ -15,12 +15,12 @@ import polars as pl
 from kvforensics.parsers.errors import InputError
 from kvforensics.parsers.reader import read_events
 from kvforensics.parsers.reread import original_lines
-from kvforensics.parsers.schema import MAIN
+from kvforensics.parsers.schema import BOOT_LINES, MAIN
 from kvforensics.parsers.sources import StrPath
 from kvforensics.parsers.trace import with_text
 from kvforensics.replay.analysis import Case, open_cases
 from kvforensics.replay.findings import Finding
-from kvforensics.replay.timeline import BOOT_LINES, Boot
+from kvforensics.replay.timeline import Boot
 
 BUDGET = 300  # trials; one of LINES_FOR_A_TRIAL lines counts as two
 LINES_FOR_A_TRIAL = 3000
@@ -51,6 +51,10 @@ class Shrunk:
     exhausted: bool  # the budget ran out, so fewer lines may do
 
 
+def _subject(finding: Finding) -> tuple[Hashable, ...]:
+    return finding.kind, finding.detail, finding.pool, finding.ranks, finding.rids
+
+
 def _identity(boot: Boot, finding: Finding) -> tuple[Hashable, ...]:
     """An excerpt of a trace has gaps, so its findings are suspected, and it holds only part of a locked path."""
     groups = finding.groups if finding.kind == "divergence" else None
@@ -58,7 +62,7 @@ def _identity(boot: Boot, finding: Finding) -> tuple[Hashable, ...]:
     extent = () if partial else (finding.slots, finding.amount)
     certainty = None if boot.traced else finding.certainty
     text = boot.event(finding.row)["text"]
-    return (finding.kind, finding.detail, finding.pool, finding.ranks, finding.rids, groups, extent, certainty, text)
+    return (_subject(finding), groups, extent, certainty, text)
 
 
 def _units(boot: Boot) -> dict[int, Unit]:
@@ -96,7 +100,7 @@ class _Shrinker:
         self.scratch, self.formats = scratch, formats
         self.texts = _texts(case.boot)
         self.wanted = _identity(case.boot, case.findings[0])
-        self.allowed = {_identity(case.boot, finding)[:5] for finding in case.findings}
+        self.allowed = set(map(_subject, case.findings))
         self.budget: float = BUDGET
         self.best: Case | None = None
 
@@ -112,7 +116,7 @@ class _Shrinker:
         except InputError:
             return False
         found = [_identity(case.boot, finding) for case in cases for finding in case.findings]
-        if found[:1] != [self.wanted] or any(identity[:5] not in self.allowed for identity in found):
+        if found[:1] != [self.wanted] or any(subject not in self.allowed for subject, *_ in found):
             return False
         self.best = cases[0]
         return True

@@ -9,13 +9,13 @@ from typing import Any
 import polars as pl
 
 from kvforensics.parsers.errors import InputError
-from kvforensics.parsers.schema import MAIN, with_series
+from kvforensics.parsers.schema import BOOT_LINES, MAIN, with_series
 
 MAX_RANKS = 4096
 MAX_RANK_INDEX = 65535
 ROTATION_GAP = timedelta(seconds=60)
 STARTUP_GAP = timedelta(minutes=10)  # nodes of one server may print their lines this far apart
-SERVING = ("station", "extent", "admit", "prefill", "decode", "exception", "watchdog", "child_died", "shutdown",
+AFTER_BOOT = ("station", "extent", "admit", "prefill", "decode", "exception", "watchdog", "child_died", "shutdown",
            "trace_batch")  # fmt: skip
 COUNTERS = {"extent": "n", "admit": "fwd_ct"}
 kind, rank, row = pl.col("kind"), pl.col("rank"), pl.col("row")
@@ -119,12 +119,12 @@ def _refuse_absurd_ranks(labels: list[str]) -> None:
 def _restarts(stream: pl.DataFrame) -> list[int]:
     """Rows at which a new boot begins. Each sign of one is a row and the earlier row that it contradicts."""
     signs: list[tuple[int, int]] = []
-    served = pl.when(kind.is_in(SERVING)).then(row).forward_fill()
-    starts = stream.filter(kind.is_in(["server_args", "pool_size", "trace_begin", *SERVING])).select(
+    served = pl.when(kind.is_in(AFTER_BOOT)).then(row).forward_fill()
+    starts = stream.filter(kind.is_in([*BOOT_LINES, *AFTER_BOOT])).select(
         "row", "kind", "index", anyone=served, own=served.over("rank")
     )
     nodes: dict[int | None, int] = {}
-    for at, what, node, anyone, own in starts.filter(~kind.is_in(SERVING)).iter_rows():
+    for at, what, node, anyone, own in starts.filter(~kind.is_in(AFTER_BOOT)).iter_rows():
         if what == "server_args":  # once for each node
             signs.append((at, max(nodes.get(node, -1) if node is not None else -1, -1 if anyone is None else anyone)))
             nodes[node] = at
@@ -146,7 +146,7 @@ def _describe(stream: pl.DataFrame, file: str, origin: str, part: int) -> list[R
         ranks=rank.unique().drop_nulls().cast(pl.String),
         start=pl.col("time").min(),
         end=pl.col("time").max(),
-        served=pl.col("time").filter(kind.is_in(SERVING)).min(),
+        served=pl.col("time").filter(kind.is_in(AFTER_BOOT)).min(),
         role=pl.col("name").filter(kind == "server_args").first(),
         kinds=kind.unique().cast(pl.String),
     )
@@ -164,7 +164,7 @@ def _describe(stream: pl.DataFrame, file: str, origin: str, part: int) -> list[R
             served,
             role or named,
             traced=any(k.startswith("trace_") for k in kinds),
-            booted=bool({"server_args", "pool_size", "trace_begin"} & set(kinds)),
+            booted=any(k in BOOT_LINES for k in kinds),
         )
         for number, ranks, start, end, served, role, kinds in summary.sort("run").iter_rows()
     ]

@@ -139,7 +139,7 @@ def _typed(name: str, dtype: Any, bare_list: bool) -> pl.Expr:
     if dtype == pl.List(pl.String):
         return value.str.extract_all("[^', ]+")
     if dtype == pl.Boolean:
-        return value != "False"
+        return ~value.str.to_lowercase().is_in(["false", "0", "no", "off"])
     return value.cast(dtype, strict=False)
 
 

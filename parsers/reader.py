@@ -11,7 +11,7 @@ from kvforensics.parsers.errors import InputError
 from kvforensics.parsers.extract import Extractor
 from kvforensics.parsers.framing import frame
 from kvforensics.parsers.records import attach
-from kvforensics.parsers.scan import Scan, in_order
+from kvforensics.parsers.scan import Scan, threaded_map
 from kvforensics.parsers.schema import conform, note, read_table
 from kvforensics.parsers.sources import CHUNK_BYTES, Source, StrPath, find_sources
 from kvforensics.parsers.table import load_formats
@@ -73,7 +73,7 @@ def _read_log(source: Source, extractor: Extractor, chunk_bytes: int) -> tuple[p
         return extractor(lines, scan.lines if is_last and not source.ends_in_newline else None)
 
     try:
-        parts = list(in_order(extract, _batches(scan.map(sieve), TRACE_BATCH if scan.dialect.trace else LOG_BATCH)))
+        parts = list(threaded_map(extract, _batches(scan.map(sieve), TRACE_BATCH if scan.dialect.trace else LOG_BATCH)))
     except InputError as error:
         raise InputError(f"{source.name}: {error}") from None
     events = pl.concat(parts, how="diagonal") if parts else None

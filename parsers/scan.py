@@ -69,7 +69,7 @@ class Scan:
 
         backwards, starts = self.dialect.newest_first, [(self.lines, 0)]
         before = None
-        for result, count, size in in_order(run, self._reversed() if backwards else self.chunks):
+        for result, count, size in threaded_map(run, self._reversed() if backwards else self.chunks):
             if backwards:
                 first = before = (self.lines if before is None else before) - count
             else:
@@ -123,7 +123,7 @@ def _whole_records(chunks: Iterator[bytes], dialect: Dialect) -> Iterator[bytes]
         yield held
 
 
-def in_order(run: Callable[[A], B], items: Iterator[A]) -> Iterator[B]:
+def threaded_map(run: Callable[[A], B], items: Iterator[A]) -> Iterator[B]:
     """`map` on threads, a few items ahead at most."""
     with ThreadPoolExecutor(WORKERS) as pool:
         running: deque[Future[B]] = deque()

@@ -43,6 +43,7 @@ FIELDS: dict[str, Any] = {
     **_typed(pl.Boolean, "ok fractional"),
 }
 COLUMNS: dict[str, Any] = {**BASE, **FIELDS, "text": pl.String}
+BOOT_LINES = ("server_args", "pool_size", "trace_begin")
 # Rows that describe the input, or only show that a rank was alive.
 NOT_EVENTS = ("note", "other")
 

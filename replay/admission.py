@@ -93,7 +93,7 @@ def _why(boot: Boot, failure: Event, shortage: Shortage, crash: Crash, tally: Ta
             shortage.phase == "Prefill"
         )
         return f"The pool is full: {sizes}.{unknown}"
-    if too_big:
+    if too_big and page:
         return f"Page rounding, not a leak: {sizes}. That is {room // page:,} pages of {page} for up to {pages:,}."
     if free is not None and free < max(need, pages * (page or 1)):
         return f"Eviction freed too little: {sizes}, but only {free:,} were free afterwards."

@@ -9,6 +9,7 @@ from kvforensics.replay.timeline import Boot, Event, Tally
 
 MAX_OF_A_KIND = 200
 NO_LOCKS = "The log does not say who took the lock; `kvforensics record` would."
+NO_FIGURES = "The message has no figures to recompute, and says `leak` for a surplus too."
 # leak_notice name -> kind, pool
 NOTICES = {
     "double free": ("double_free", "kv"),
@@ -83,12 +84,8 @@ def _notice(boot: Boot, event: Event) -> Iterator[Finding]:
     if event["name"] in NOTICES:
         kind, pool = NOTICES[event["name"]]
         summary = "The server's own check reports it, without an owner; `kvforensics record` would name one."
-        doubt = (
-            "The message has no figures to recompute, and says `leak` for a surplus too." if kind == "leak" else None
-        )
-        certainty = SUSPECTED if doubt and pool == "kv" else PROVEN
-        facts = {"certainty": certainty, "blind_spot": doubt if certainty == SUSPECTED else None}
-        yield from _stated(boot, event, kind, summary, pool=pool, amount=event["count"], **facts)
+        unsure = {"certainty": SUSPECTED, "blind_spot": NO_FIGURES} if (kind, pool) == ("leak", "kv") else {}
+        yield from _stated(boot, event, kind, summary, pool=pool, amount=event["count"], **unsure)
 
 
 def _against(boot: Boot, event: Event, stage: int) -> dict[str, Any]:
@@ -159,3 +156,5 @@ def read_alarms(boot: Boot, tally: Tally) -> None:
                 if len(found) < MAX_OF_A_KIND and not (table is ECHOES and explained):
                     found += alarm(boot, event)
             tally.findings += found
+            if len(found) >= MAX_OF_A_KIND:
+                tally.blind_spots.append(f"Only the first {MAX_OF_A_KIND} faults in {kind} lines are listed.")

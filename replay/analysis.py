@@ -14,7 +14,7 @@ from kvforensics.replay.chains import MAX_FINDINGS, merge, order
 from kvforensics.replay.crash import failures, triage
 from kvforensics.replay.findings import PROVEN, Analysis, BootSummary, Coverage, Crash, Finding
 from kvforensics.replay.names import counted, in_order
-from kvforensics.replay.peers import compare_peers
+from kvforensics.replay.peers import compare_peers, compare_statements
 from kvforensics.replay.pools import check_pools
 from kvforensics.replay.slots import check_slots, read_trails
 from kvforensics.replay.timeline import Boot, Tally
@@ -40,18 +40,23 @@ class Case:
     tally: Tally
 
     @property
+    def first(self) -> Finding | None:
+        return next(iter(self.findings), None)
+
+    @property
     def verdict(self) -> str:
         if any(found.certainty == PROVEN for found in self.findings):
             return "defect"
         if self.crash:
             return "crash"
-        checked = (self.tally.compared or self.tally.operations) and not self.tally.unexplained
+        checked = (self.tally.agreed or self.tally.operations) and not self.tally.unexplained
         return "clean" if checked and not self.findings else "inconclusive"
 
     @property
     def gravity(self) -> tuple[bool, ...]:
         """A boot with nothing to check does not spoil a clean one."""
-        return (self.verdict == "defect", self.crash is not None, bool(self.findings), self.verdict == "clean")
+        doubtful = bool(self.findings), self.tally.unexplained
+        return (self.verdict == "defect", self.crash is not None, *doubtful, self.verdict == "clean")
 
 
 def examine(boot: Boot) -> Case:
@@ -59,6 +64,7 @@ def examine(boot: Boot) -> Case:
     trails: dict[str, Trail] = {}
     if boot.traced:
         check_traces(boot, failed, tally)
+        compare_statements(boot, tally)
     elif _labels_are_shared(boot):
         tally.blind_spots.append(
             "Several processes print under one label, so their lines were not compared or followed."
@@ -66,6 +72,7 @@ def examine(boot: Boot) -> Case:
     else:
         compare_batches(boot, failed, tally)
         compare_peers(boot, failed, tally)
+        compare_statements(boot, tally)
         trails = read_trails(boot)
     read_alarms(boot, tally)
     check_pools(boot, tally)
@@ -96,7 +103,9 @@ def _blind_spots(boot: Boot, findings: int) -> Iterator[str]:
     for broken in [event for event in boot.of("extend_invariant") if event["count"]][:1]:
         yield f"{broken['file']}:{broken['line']} counts batches that start off their prefix, which no check covers."
     if findings > MAX_FINDINGS:
-        yield f"Only the first {MAX_FINDINGS} of {findings:,} findings are listed."
+        yield f"Only {MAX_FINDINGS} of {findings:,} findings are listed: the first, with proven ones preferred."
+    if boot.traced and boot.has("extent", "admit", "station"):
+        yield "The trace was checked in place of the fork's batch and station lines; pass the log alone for those."
     if boot.has("malformed"):
         first = boot.event(boot.select(["malformed"], "row")["row"][0])
         lines = counted(boot.count("malformed"), "line")

@@ -4,14 +4,13 @@ from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime
 
-from kvforensics.replay.findings import PROVEN, SUSPECTED, Crash, Finding
+from kvforensics.replay.findings import PROVEN, SUSPECTED, TOO_MANY, Crash, Finding
 from kvforensics.replay.names import camps, in_order, may_be_same
 from kvforensics.replay.timeline import Boot
 
 MAX_FINDINGS = 500
 AFTER_A_SPLIT = ("collective", "hang", "watchdog", "exception", "peer_lost")
 LOSSES = ("leak", "lock_leak")
-TOO_MANY = ("double_free", "aliasing", "surplus")
 
 
 def merge(findings: list[Finding]) -> list[Finding]:
@@ -101,7 +100,9 @@ def order(boot: Boot, findings: list[Finding], crash: Crash | None) -> list[Find
     baffling = crash is not None and crash.cause in AFTER_A_SPLIT and not firm
     findings = [found for found in findings if not found.hint or found.kind == "leak" or baffling]
     chains: list[list[tuple[Finding, int | None]]] = []
-    for found in sorted(findings, key=when)[:MAX_FINDINGS]:
+    listed = sorted(findings, key=lambda found: (found.certainty != PROVEN, when(found)))[:MAX_FINDINGS]
+    kept = set(map(id, listed))
+    for found in sorted((found for found in findings if id(found) in kept), key=when):
         links = ((c, i) for c in chains for i, (cause, _) in enumerate(c[:8]) if _explains(boot, cause, found))
         chain, cause = next(links, (None, None))
         if chain is None:

@@ -32,6 +32,7 @@ class Diff:
     columns: tuple[tuple[str, ...], ...]  # ranks whose ledgers are equal
     differences: tuple[Difference, ...]
     notes: tuple[str, ...]
+    compared: bool  # some two ranks that must agree print their steps
 
     @property
     def exit_code(self) -> int:
@@ -47,11 +48,13 @@ def compare_at(case: Case, cut: Mapping[str, int], at: str) -> Diff:
     viewer = Viewer(case)
     views = {rank: viewer.view(rank, cut.get(rank, -1)) for rank in case.boot.ranks}
     differences: list[Difference] = []
+    compared = False
     notes = ["DP replicas serve different requests, and are not compared."] * (len(case.boot.groups) > 1)
     for group in case.boot.groups:
         real = [d for finding in case.findings if (d := _real(group, finding, cut))]
         differences += real
         printing = {rank: views[rank] for rank in group.ranks if group.reach(rank)[1] is not None}
+        compared = compared or len(printing) > 1
         positions = {rank: (view.batch if group.clock == "forward" else view.step) for rank, view in printing.items()}
         owners = {
             rank: tuple((h.owner, len(h.ids)) for h in view.holdings if h.owner != TREE)
@@ -77,6 +80,7 @@ def compare_at(case: Case, cut: Mapping[str, int], at: str) -> Diff:
         columns=camps({rank: view.state for rank, view in views.items()}),
         differences=tuple(differences),
         notes=tuple(dict.fromkeys(notes)),
+        compared=compared,
     )
 
 

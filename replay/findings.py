@@ -7,6 +7,7 @@ from typing import Any
 
 SCHEMA = 1
 PROVEN, SUSPECTED = "proven", "suspected"
+TOO_MANY = ("double_free", "aliasing", "surplus")  # the kinds that count an id twice
 EXIT_CODES = {"clean": 0, "defect": 1, "crash": 1, "inconclusive": 3}
 INTERNAL = {"internal": True}  # positions in the event table, which mean nothing to a reader of the JSON
 
@@ -49,7 +50,7 @@ class Finding:
     row: int = field(metadata=INTERNAL)
     # For each rank, the row from which its state shows the fault.
     anchors: Mapping[str, int] = field(metadata=INTERNAL)
-    # Too weak to stand alone: reported only where it explains a proven finding.
+    # Too weak to stand alone: reported only where it explains a proven finding or a crash.
     hint: bool = field(default=False, metadata=INTERNAL)
 
 

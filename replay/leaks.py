@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from kvforensics.replay.findings import PROVEN, SUSPECTED, Finding
-from kvforensics.replay.names import camps, in_order, is_unique, spell_ranks
+from kvforensics.replay.names import STATION_CUT, camps, in_order, is_unique, spell_ranks
 from kvforensics.replay.peers import row_at, slack, unmatched
 from kvforensics.replay.tenancy import ACTIVE, BUFFER, PROVISIONAL, RESET, SILENT, TREE, Tenancy
 from kvforensics.replay.timeline import Boot, Event, Group, Tally
@@ -16,13 +16,14 @@ from kvforensics.replay.trail import RELEASE_KEYS, Trail
 
 SILENT_REDRAW = "The slot may have been released and drawn again without a line; `kvforensics record` would show it."
 NO_IDLE_CHECK = "No idle check names the slot, and a release can go unprinted; `kvforensics record` would show it."
+NO_RANK = "The message names no rank, and the ranks' trails differ on who held the slot."
 MISSED_BATCHES, MAX_HINTS = 6, 4
 
 
 def attribute_leaks(boot: Boot, trails: dict[str, Trail], tally: Tally) -> None:
     suspects = [] if boot.lossy else [found for group in boot.groups for found in _unreleased(group, trails)]
     reported = [found for found in tally.findings if (found.kind, found.pool) == ("leak", "mamba") and found.slots]
-    owned = [found for leak in reported for found in _name_owners(boot, leak, trails, suspects)]
+    owned = [found for leak in reported for found in _owners(boot, leak, trails, suspects)]
     tally.findings[:] = [found for found in tally.findings if found not in reported] + owned
     # An idle check that fails lists every lost slot, so it clears the suspects that it does not name.
     checked = dict(
@@ -34,11 +35,17 @@ def attribute_leaks(boot: Boot, trails: dict[str, Trail], tally: Tally) -> None:
             tally.findings.append(found)
 
 
-def _name_owners(boot: Boot, leak: Finding, trails: dict[str, Trail], suspects: list[Finding]) -> Iterator[Finding]:
+def _owners(boot: Boot, leak: Finding, trails: dict[str, Trail], suspects: list[Finding]) -> list[Finding]:
+    """A message that names no rank has an owner only if it is the same on every rank."""
+    answers = [list(_name_owners(boot, leak, trails.get(rank), suspects)) for rank in leak.ranks[:1] or boot.ranks]
+    if len({tuple((f.slots, f.rids, f.owner_certainty) for f in answer) for answer in answers}) > 1:
+        return [replace(leak, blind_spot=leak.blind_spot or NO_RANK)]
+    return answers[0] if answers else [leak]
+
+
+def _name_owners(boot: Boot, leak: Finding, trail: Trail | None, suspects: list[Finding]) -> Iterator[Finding]:
     """The server names slots. Split its finding into one for each slot whose last holder is known, and the rest."""
-    ranks = leak.ranks or tuple(trails)[:1]
-    trail = trails.get(ranks[0]) if ranks else None
-    if trail is None or leak.certainty != PROVEN and len(leak.slots) > 1:  # noqa: RUF021
+    if trail is None or (leak.certainty != PROVEN and len(leak.slots) > 1):
         yield leak
         return
     if trail.capped is not None and trail.capped < leak.row:
@@ -166,7 +173,7 @@ def _released_elsewhere(group: Group, trails: dict[str, Trail]) -> Iterator[Find
         families[line["name"] == "free_pingpong", line["epoch"]].append(line)
     splits = 0
     for (buffers, epoch), own in sorted(families.items()):
-        for twins, lacking in unmatched(group, own, 12):
+        for twins, lacking in unmatched(group, own, STATION_CUT):
             first, have = twins[0], {event["rank"]: event["row"] for event in twins}
             here = first[clock] or 0
             for rank in (rank for rank in lacking if _would_have(group, rank, trails.get(rank), here)):

@@ -31,6 +31,7 @@ class Ledger:
         self.whole = False  # every event since the boot was seen
         self.holes = 0
         self.faults: list[Fault] = []
+        self.unlisted = 0  # faults beyond MAX_OF_A_KIND
         self.mismatch: tuple[int, dict[str, tuple[int, int]]] | None = None  # row; counter -> (ledger's, server's)
         self.tangled: int | None = None  # the row at which the tree took a page twice, so that tips name no one node
         self._confirmed = 0
@@ -108,6 +109,8 @@ class Ledger:
         alike = sum(other.kind == fault.kind for other in self.faults)
         if alike < (1 if echo else MAX_OF_A_KIND):
             self.faults.append(fault)
+        elif not echo:
+            self.unlisted += 1
         if fault.kind != "lock_leak":
             pool.tainted.update(fault.ids)
 

@@ -11,6 +11,7 @@ DIGITS = "0123456789"
 HEX = frozenset("0123456789abcdef-")
 STATION_CUT = 12
 UNITS = {"kv": "token", "swa": "token", "mamba": "slot", "req": "row"}
+ID_NOUNS = {"kv": "KV page", "mamba": "mamba slot", "req": "request row"}
 V = TypeVar("V", bound=Hashable)
 
 

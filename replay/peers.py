@@ -26,8 +26,15 @@ def compare_peers(boot: Boot, failed: list[Failure], tally: Tally) -> None:
             for kind in EVERY_RANK:
                 tally.findings += _one_sided(group, kind, failed, tally)
             _stock_retractions(group, failed, tally)
-            for check in (_residents, _dumps, _consensus, _pool_sizes, _probes, _busy_checks):
+            for check in (_residents, _dumps, _pool_sizes, _busy_checks):
                 tally.findings += check(group, tally)
+
+
+def compare_statements(boot: Boot, tally: Tally) -> None:
+    """Lines that say what must agree, of which a trace knows nothing."""
+    for group in boot.groups:
+        if len(group.ranks) > 1:
+            tally.findings += _consensus(group, tally) + _probes(group, tally)
 
 
 def slack(group: Group) -> int:
@@ -301,3 +308,5 @@ def _stock_retractions(group: Group, failed: list[Failure], tally: Tally) -> Non
         events = map(boot.event, comparison.rows(result.split).values())
         what = "how many requests they retracted"
         tally.findings += _disagreement(group, Tally(), events, lambda e: e["count"], what, detail="retraction")
+    else:
+        tally.blind_spots.append("The ranks' retraction lines differ, but have no counter to line a cut log up by.")

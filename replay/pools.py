@@ -4,6 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import polars as pl
+
+from kvforensics.parsers.schema import take
 from kvforensics.replay.findings import PROVEN, SUSPECTED, Finding
 from kvforensics.replay.names import UNITS, counted
 from kvforensics.replay.timeline import Boot, Event, Tally
@@ -44,24 +47,39 @@ class Balance:
         return f"{terms} = {sum(self.terms.values()):,} of {self.event['total']:,}"
 
 
-def balances(boot: Boot) -> list[Balance]:
-    found = []
-    census: dict[str | None, Event] = {}
-    for event in boot.select(["ledger", "tree_census"]).head(MAX_ROWS).to_dicts() if boot.has("ledger") else ():
-        if event["kind"] == "tree_census":
-            census[event["rank"]] = event
-        elif event["site"] not in ("dump", "probe") and event["name"] not in TOLERATED and event["total"] is not None:
-            terms = {name: event[name] for name in TERMS if event[name] is not None}
-            tree = census.get(event["rank"], {})
-            protected = tree.get(CENSUS_PROTECTED.get(event["pool"], ""))
-            if borrowed := "protected" not in terms and protected is not None:
-                terms["protected"] = protected
-            found.append(Balance(event, terms, tree["row"] if borrowed else None))
-    return found
+def _checks(boot: Boot) -> pl.DataFrame:
+    """The rows that must balance, each with its rank's latest census."""
+    row, kind, site = pl.col("row"), pl.col("kind"), pl.col("site")
+    lines = boot.select(["ledger", "tree_census"], "row", "rank", "kind", "site", "name", "total")
+    return lines.with_columns(census=pl.when(kind == "tree_census").then(row).forward_fill().over("rank")).filter(
+        kind == "ledger",
+        ~site.is_in(["dump", "probe"], nulls_equal=True),
+        ~pl.col("name").is_in(TOLERATED, nulls_equal=True),
+        pl.col("total").is_not_null(),
+    )
+
+
+def balances(boot: Boot) -> tuple[list[Balance], int]:
+    """The first and the last checks, and how many lie between."""
+    if not boot.has("ledger"):
+        return [], 0
+    checks, found = _checks(boot), []
+    skipped = max(checks.height - MAX_ROWS, 0)
+    checks = pl.concat([checks.head(MAX_ROWS // 2), checks.slice(MAX_ROWS // 2 + skipped)])
+    for event, census in zip(take(boot.events, checks["row"]).to_dicts(), checks["census"], strict=True):
+        terms = {name: event[name] for name in TERMS if event[name] is not None}
+        column = CENSUS_PROTECTED.get(event["pool"])
+        protected = boot.events[column][census] if column and census is not None else None
+        if borrowed := "protected" not in terms and protected is not None:
+            terms["protected"] = protected
+        found.append(Balance(event, terms, census if borrowed else None))
+    return found, skipped
 
 
 def check_pools(boot: Boot, tally: Tally) -> None:
-    rows = balances(boot)
+    rows, skipped = balances(boot)
+    if skipped:
+        tally.blind_spots.append(f"{counted(skipped, 'pool check')} between the first and the last ones went unread.")
     records: dict[tuple[object, ...], list[Balance]] = defaultdict(list)
     for balance in rows:
         records[balance.event["rank"], balance.event["time"], balance.event["site"]].append(balance)
@@ -88,16 +106,17 @@ def check_pools(boot: Boot, tally: Tally) -> None:
 
 def _faults(boot: Boot, balance: Balance, record: list[Balance]) -> Iterator[Finding]:
     event, short = balance.event, balance.short
-    pool = "swa" if event["pool"] not in UNITS and "mamba" not in event["pool"] else event["pool"].partition("-")[0]
+    pool = next((name for name in UNITS if event["pool"].startswith(name)), None)
+    unit = UNITS[pool or "kv"]
     alone = not any(other.short for other in record if other.event["pool"] != event["pool"])
 
     def finding(kind: str, amount: int, what: str, doubt: str | None, slots: tuple[int, ...] = ()) -> Finding:
         page = boot.settings["page_size"] or event["page_size"] or 1
-        pages = f" ({amount / page:,.10g} x page size {page})" if UNITS[pool] == "token" and page > 1 else ""
+        pages = f" ({amount / page:,.10g} x page size {page})" if unit == "token" and page > 1 else ""
         return boot.finding(
             kind,
             event["row"],
-            f"The {event['pool']} pool has {counted(amount, UNITS[pool])}{pages} {what}: {balance}.",
+            f"The {event['pool']} pool has {counted(amount, unit)}{pages} {what}: {balance}.",
             [("tree", balance.census), ("missing" if kind == "leak" else "reported", event["row"])],
             pool=pool,
             amount=amount,

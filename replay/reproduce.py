@@ -54,7 +54,7 @@ class _Observed:
 
 def reproduce(case: Case, make: Callable[[], Engine], until: Mapping[str, int] | None = None) -> Outcome:
     """`until` gives each rank's last row."""
-    boot, finding = case.boot, next(iter(case.findings), None)
+    boot, finding = case.boot, case.first
     anchors = finding.anchors if finding else {}
     observed, first_bad = {}, None
     for rank in boot.ranks:
@@ -72,7 +72,8 @@ def reproduce(case: Case, make: Callable[[], Engine], until: Mapping[str, int] |
         reached = until is None or all(until.get(rank, -1) >= row for rank, row in anchors.items())
         reproduced, shown = _split(boot, finding, make(), observed, runs) if reached else (False, [])
     elif finding and _is_followed(boot, finding) and any(run.operations for run in runs):
-        reproduced = all(_shows(finding, observed[rank]) for rank in finding.ranks if rank in observed)
+        shows = [_shows(finding, observed[rank]) for rank in finding.ranks if rank in observed]
+        reproduced = all(shows) if shows else None
     compared = any(run.figures for run in runs) and (boot.traced or reproduced is not None)
     return Outcome(reproduced, not any(run.mismatches for run in runs) if compared else None, first_bad, shown, runs)
 
@@ -140,7 +141,7 @@ def _confirm(boot: Boot, engine: Engine, check: Op, steered: bool, run: RankRun)
     elif not steered:
         # The trail hides evictions, so only the sum of free and cached slots can be compared.
         audit = engine.audit(["mamba"])
-        for balance in (b for b in balances(boot) if b.event["row"] == check.row):
+        for balance in (b for b in balances(boot)[0] if b.event["row"] == check.row):
             figures.append(("free + cached slots", sum(audit.accounted["mamba"]), sum(balance.terms.values())))
             if balance.event["slots"] is not None:
                 figures.append(("the leaked set", spell_ids(audit.leaked["mamba"], 64), spell_ids(balance.leaked, 64)))

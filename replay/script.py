@@ -10,12 +10,13 @@ from kvforensics.parsers.errors import InputError
 from kvforensics.replay.analysis import Case
 from kvforensics.replay.engine import Layout
 from kvforensics.replay.findings import Finding
+from kvforensics.replay.ledger import Ledger
 from kvforensics.replay.ops import Do, Op
 from kvforensics.replay.plan import page_ops, slot_ops
 from kvforensics.replay.splits import members
 from kvforensics.replay.tenancy import TREE
 from kvforensics.replay.timeline import Boot
-from kvforensics.replay.traces import read_ledger, trace_rows
+from kvforensics.replay.traces import trace_rows
 
 STAND_IN_TOKENS = 1 << 20  # the KV pool of a log that lost its head
 MAX_IDLE_CHECKS = 8
@@ -71,7 +72,7 @@ def script(case: Case, rank: str, layout: Layout) -> Script:
     if boot.traced:
         ops: list[Op] = []
         if (rows := trace_rows(boot).get(rank)) is not None:
-            read_ledger(boot, rows, ops=ops)
+            Ledger(ops).read(boot.events, rows)
         return Script([op for op in ops if op.do not in (Do.DRAW, Do.RELEASE) or op.ids])
     slots, steered = [], False
     if trail := case.trails.get(rank):

@@ -1,6 +1,7 @@
 """Findings from the slot trails: shared slots and second releases."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import polars as pl
 
@@ -13,6 +14,10 @@ from kvforensics.replay.trail import BUFFER_KEYS, COLUMNS, KINDS, Trail
 
 SWITCH = "SGLANG_MAMBA_SLOT_TRAIL=1 (FLLIPER_MAMBA_SLOT_TRAIL=1 after the rename)"
 MAX_GUARDED = 64
+FREE_AND_CACHED = {
+    "freed_from_tree": ("handed the slot to the tree and then freed it", ("cached", "freed")),
+    "cached_after_free": ("freed the slot and then handed it to the tree", ("freed", "cached")),
+}
 
 
 def read_trails(boot: Boot) -> dict[str, Trail]:
@@ -48,7 +53,7 @@ def check_slots(boot: Boot, trails: dict[str, Trail], tally: Tally) -> None:
         ]
     for guard_rank in {event["rank"] for event in boot.of("double_free")} - set(trails):
         tally.findings += _guards(boot, guard_rank, Trail(whole=False)).values()
-    tally.findings += _contradictions(boot) if trails else ()
+    tally.findings += islice(_contradictions(boot), MAX_GUARDED) if trails else ()
     tally.blind_spots += _blind_spots(boot, trails)
 
 
@@ -57,21 +62,17 @@ def _contradictions(boot: Boot) -> Iterator[Finding]:
     slots, buffer = pl.col("slots"), pl.col("buffer")
     lines = boot.select(["station"], "row", "name", "rid", "slots", "source", "buffer", "index")
     lines = lines.filter(((pl.col("name") == "free_pingpong") & buffer.is_not_null()) | (slots == pl.col("source")))
-    found = []
     for row, name, rid, listed, _, held, kept in lines.drop_nulls("slots").iter_rows():
         own = {slot for slot in listed if slot > 0}
         owed = {slot for i, slot in enumerate(held or ()) if slot > 0 and i != kept}
         if name == "first_state":
-            found.append((row, rid, "aliasing", own, "The request's own slot is the tree's state that it copies."))
+            kind, ids, summary = "aliasing", own, "The request's own slot is the tree's state that it copies."
         elif own - owed:
-            found.append(
-                (row, rid, "aliasing", own - owed, "The request released a slot that it had left to the tree.")
-            )
+            kind, ids, summary = "aliasing", own - owed, "The request released a slot that it had left to the tree."
         else:
-            found.append(
-                (row, rid, "leak", owed - own, "The request neither released nor cached a slot of its buffer.")
-            )
-    for row, rid, kind, ids, summary in [case for case in found if case[3]][:MAX_GUARDED]:
+            kind, ids, summary = "leak", owed - own, "The request neither released nor cached a slot of its buffer."
+        if not ids:
+            continue
         yield boot.finding(
             kind,
             row,
@@ -104,12 +105,10 @@ def _blind_spots(boot: Boot, trails: dict[str, Trail]) -> Iterator[str]:
 def _conflict(boot: Boot, conflict: Conflict) -> Finding:
     first, second, doubt = conflict.first, conflict.second, conflict.doubt
     kind, detail, row = "aliasing", None, second.since
-    if conflict.kind == "freed_from_tree":
-        summary = "The request handed the slot to the tree and then freed it, so it is both free and cached."
-        cited = [("cached", first.until), ("freed", row)]
-    elif conflict.kind == "cached_after_free":
-        summary = "The request freed the slot and then handed it to the tree, so it is both free and cached."
-        cited = [("freed", first.until), ("cached", row)]
+    if conflict.kind in FREE_AND_CACHED:
+        deeds, roles = FREE_AND_CACHED[conflict.kind]
+        summary = f"The request {deeds}, so it is both free and cached."
+        cited = list(zip(roles, (first.until, row), strict=True))
     elif conflict.kind == "released_twice":
         kind, summary = "double_free", "The request gave the slot up and then freed it, with no batch in between."
         cited = [("released", first.until), ("again", row)]

@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from kvforensics.parsers.schema import take, with_series
+from kvforensics.parsers.schema import BOOT_LINES, take, with_series
 from kvforensics.parsers.trace import with_text
 from kvforensics.replay.findings import Evidence, Finding
 from kvforensics.replay.names import axes, in_order
@@ -17,7 +17,6 @@ from kvforensics.replay.names import axes, in_order
 Event = dict[str, Any]
 HEALTHY_LAG = 60.0  # seconds; raised to twice the largest lag that a log shows
 THROTTLE_FROM, THROTTLE_EVERY = 400, 64
-BOOT_LINES = ("server_args", "pool_size", "trace_begin")
 SERVING = ("extent", "admit", "prefill", "decode", "station")
 kind = pl.col("kind")
 

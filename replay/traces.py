@@ -14,8 +14,7 @@ from kvforensics.replay.crash import Failure
 from kvforensics.replay.findings import PROVEN, SUSPECTED, Finding
 from kvforensics.replay.holdings import Fault
 from kvforensics.replay.ledger import Ledger
-from kvforensics.replay.names import UNITS, axes, camps, counted, in_order, spell_ids, spell_ranks
-from kvforensics.replay.ops import Op
+from kvforensics.replay.names import ID_NOUNS, UNITS, axes, camps, counted, in_order, spell_ids, spell_ranks
 from kvforensics.replay.splits import members
 from kvforensics.replay.timeline import Boot, Event, Group, Tally
 
@@ -40,16 +39,16 @@ def trace_rows(boot: Boot) -> dict[str, pl.Series]:
     return {rank: part["row"] for rank, part in boot.by_rank(kinds).items()}
 
 
-def read_ledger(boot: Boot, rows: pl.Series, until: int | None = None, ops: list[Op] | None = None) -> Ledger:
-    return Ledger(ops).read(boot.events, rows if until is None else rows.filter(rows <= until))
-
-
 def check_traces(boot: Boot, failed: list[Failure], tally: Tally) -> None:
     whole = set()
     tally.operations += boot.count(*MOVES)
     rows_of = trace_rows(boot)
     for rank, rows in rows_of.items():
-        ledger = read_ledger(boot, rows)
+        ledger = Ledger().read(boot.events, rows)
+        if ledger.unlisted:
+            tally.blind_spots.append(
+                f"{counted(ledger.unlisted, 'later fault')} of a listed kind on {rank} went unlisted."
+            )
         # An unsupported cache makes moves that the recorder does not see, so nothing absent from it means anything.
         unseen = any(event["rank"] == rank for event in boot.of("trace_gap"))
         tally.findings += [_finding(boot, ledger, fault) for fault in ledger.faults if fault.sure or not unseen]
@@ -87,10 +86,9 @@ def _finding(boot: Boot, ledger: Ledger, fault: Fault) -> Finding:
     event = boot.event(row)
     rids = tuple(dict.fromkeys(rid for rid in fault.rids if rid))
     amount = len(fault.ids) * (ledger.page_size if fault.pool == "kv" else 1)
-    noun = {"kv": "KV page", "mamba": "Mamba slot", "req": "request row"}[fault.pool]
     summary = STORIES[fault.kind, role].format(
         rid=f"Request {rids[0]}" if rids else "A caller with no request",
-        what=f"{noun}{'s' * (len(fault.ids) > 1)} {spell_ids(fault.ids)}",
+        what=f"{ID_NOUNS[fault.pool]}{'s' * (len(fault.ids) > 1)} {spell_ids(fault.ids)}",
         site=event["site"] or "an unknown line",
         size=counted(amount, UNITS[fault.pool]),
     )

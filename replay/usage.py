@@ -6,14 +6,13 @@ import polars as pl
 
 from kvforensics.replay import tracks as build
 from kvforensics.replay.align import best_offset
-from kvforensics.replay.findings import SUSPECTED, Finding
+from kvforensics.replay.findings import SUSPECTED, TOO_MANY, Finding
 from kvforensics.replay.names import axes, camps, counted, in_order, spell_duration
 from kvforensics.replay.timeline import Boot, Group, Tally, seconds
 
 FIGURES = {"kv": ("tokens", "usage"), "swa": ("swa_usage",), "mamba": ("mamba_used", "mamba_usage")}
 # kind -> the fields that identify its batch
 IDENTITY = {"decode": ("running",), "prefill": ("bs", "width", "prefix")}
-TOO_MANY = ("surplus", "aliasing", "double_free")
 STEADY = 5  # decode lines with one and the same difference
 
 

@@ -15,7 +15,7 @@ from kvforensics.replay.ledger import Ledger
 from kvforensics.replay.names import may_be_same
 from kvforensics.replay.pagetree import ROOT, PageNode, lineage, path
 from kvforensics.replay.splits import members
-from kvforensics.replay.tenancy import TREE
+from kvforensics.replay.tenancy import SILENT, TREE
 from kvforensics.replay.traces import trace_rows
 
 LOST = "(lost)"
@@ -123,7 +123,7 @@ class Viewer:
             open_ = sorted(trail.at(row), key=lambda x: (x.owner == TREE, x.owner, x.slot))
             for owner in dict.fromkeys(x.owner for x in open_):
                 own = [x for x in open_ if x.owner == owner]
-                certain = owner != TREE and not stopped and all(x.end != "silent" and x.tracked for x in own)
+                certain = owner != TREE and not stopped and all(x.end != SILENT and x.tracked for x in own)
                 line = self._lines[max(x.since for x in own)]
                 holdings.append(Holding("mamba", owner, tuple(x.slot for x in own), line, certain))
         requests = []

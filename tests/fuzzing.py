@@ -1,4 +1,4 @@
-"""What the fuzzers run on their bytes. As a script, it runs atheris: see docs/figures.md."""
+"""What the fuzzers run on their bytes. As a script, it runs atheris: see docs/architecture.md."""
 
 import contextlib
 import gzip
@@ -34,7 +34,7 @@ SEEDS = list(_seeds())
 
 
 def exercise(data):
-    """Every command on these bytes. Returns the verdict, or `refused`; any other exception is a find."""
+    """Every command on these bytes. Returns the verdict or the refusal; any exception is a find."""
     import kvforensics
     from kvforensics.render import markdown, tables, terminal
     from kvforensics.report.html import render_report
@@ -44,15 +44,15 @@ def exercise(data):
         try:
             events = kvforensics.read_events(path)
             analysis, _ = render_report(events)
-            terminal.show_analysis(analysis, ["fuzz.log"])
-            markdown.markdown(analysis)
-            terminal.show_history(kvforensics.history(events, slot=7))
-            tables.show_diff(kvforensics.diff(events, "first" if analysis.findings else "end"))
-            if not re.search(rb"\d{7}", data):  # a legal pool of millions only makes a run slow
-                terminal.show_replay(kvforensics.reproduce(events, device="cpu"))
         except kvforensics.InputError as error:
-            assert str(error)
-            return "refused"
+            return str(error)
+        terminal.show_analysis(analysis, ["fuzz.log"])
+        markdown.markdown(analysis)
+        terminal.show_history(kvforensics.history(events, slot=7))
+        tables.show_diff(kvforensics.diff(events, "first" if analysis.findings else "end"))
+        if not re.search(rb"\d{7}", data):  # a legal pool of millions only makes a run slow
+            with contextlib.suppress(kvforensics.InputError):  # a log may hold too little to replay
+                terminal.show_replay(kvforensics.reproduce(events, device="cpu"))
     return analysis.verdict
 
 

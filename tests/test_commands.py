@@ -28,8 +28,8 @@ COMMAND = [sys.executable, "-m", "kvforensics"]
         ([FIXTURES / "stock/pool_exhausted.log"], 1, "CRASH"),
         (["diff", SPLIT, "--at", "21:26:54"], 0, "AGREE"),
         (["diff", SPLIT, "--at", "first"], 1, "DIFFERENT"),
-        (["history", LEAK, "--slot", "16"], 0, ""),
-        (["history", FIXTURES / "traces/kv_leak", "--slot", "350"], 0, ""),
+        (["history", LEAK, "--slot", "16"], 0, "15 lines of slot 16"),
+        (["history", FIXTURES / "traces/kv_leak", "--slot", "350"], 0, "5 lines of slot 350"),
         (["replay", LEAK], 1, "LEAK"),
         (["events", LEAK, "--count"], 0, "kind"),
         (["--version"], 0, "kvforensics 0."),
@@ -40,6 +40,11 @@ def test_exit_codes_and_a_screen_of_80_columns(arguments, code, start):
     assert (result.returncode, result.stderr) == (code, "")
     assert result.stdout.startswith(start) and "\x1b" not in result.stdout
     assert max(len(line) for line in result.stdout.splitlines() if " kvforensics " not in line) <= 80
+
+
+def test_the_usual_call_loads_no_parser_and_no_torch():
+    imported = run(LEAK, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
+    assert {"polars", "typer", "rich", "torch"}.intersection(imported) == {"polars"}
 
 
 def test_markdown_cites_its_lines_in_a_block():

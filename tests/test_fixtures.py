@@ -56,7 +56,7 @@ def keeps(stored, now):
     if isinstance(stored, dict):
         return all(key in now and keeps(value, now[key]) for key, value in stored.items())
     if isinstance(stored, list):
-        return isinstance(now, list) and all(keeps(a, b) for a, b in zip(stored, now, strict=False))
+        return isinstance(now, list) and len(now) >= len(stored) and all(map(keeps, stored, now))
     return type(stored) is type(now)
 
 

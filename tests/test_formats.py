@@ -1,5 +1,7 @@
 """The format table, and users' own rows."""
 
+import re
+
 import polars as pl
 import pytest
 from support import BOOT, extent, log
@@ -25,7 +27,14 @@ def test_every_format_parses_its_sample(form, write):
     text = log(f"TP0 | {BOOT}", f"TP0 | {form.sample}")
     event = kvforensics.read_events(write(text)).filter(line=2).row(0, named=True)
     assert event["kind"] == form.kind
-    assert all(event[column] is not None for column in form.required.split())
+    held = [column for column, pattern in form.fields.items() if re.search(pattern, form.sample)]
+    assert [column for column in (*form.required.split(), *held) if event[column] is None] == []
+
+
+def test_a_probes_flag_may_be_spelt_in_several_ways(write):
+    formats = write('[[format]]\nkind="q"\nmarker="#1 Q"\nfields.flag={type="bool", pattern="f=(.+)"}', "q.toml")
+    events = kvforensics.read_events(write(log(*(f"TP0 | #1 Q f={v}" for v in ("false", 0, True, 1)))), formats)
+    assert events["flag"].drop_nulls().to_list() == [False, False, True, True]
 
 
 @pytest.mark.parametrize(

@@ -283,10 +283,7 @@ def test_a_rank_that_goes_on_proves_the_batch_missing(analyze):
 
 def test_stock_stages_line_up_in_mid_stream(analyze):
     ours = [f"PP0 | {prefill(tokens)}" for tokens in range(5, 20)]
-    theirs = [
-        f"PP1 | {prefill(tokens, cached=tokens == 15)}".replace("False", "0").replace("True", "4")
-        for tokens in range(1, 17)
-    ]
+    theirs = [f"PP1 | {prefill(tokens, cached=4 if tokens == 15 else 0)}" for tokens in range(1, 17)]
     assert analyze(log(*ours, *theirs[:-2])).verdict == "clean"
     assert details(analyze(log(*ours, *theirs))) == [("start", "proven")]
 

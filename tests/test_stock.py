@@ -10,23 +10,24 @@ NEW = "ValueError: pool memory leak detected! [full] total=100, available={}, ev
 SWA = "self.{0}_tokens_per_layer=100, {0}_available_size={1}, {0}_evictable_size=40, "
 SWA += "self.tree_cache.{0}_protected_size()={2}"
 MESSAGES = {
-    "L1": (["x.py:1: UserWarning: Warning: available_size=97, max_total_num_token=100"], ("leak", "kv", 3)),
-    "L2": (["ValueError: KV cache pool leak detected!available_size=104, self.max_total_num_tokens=100"],
+    "0.1": (["x.py:1: UserWarning: Warning: available_size=97, max_total_num_token=100"], ("leak", "kv", 3)),
+    "0.3.6": (["ValueError: KV cache pool leak detected!available_size=104, self.max_total_num_tokens=100"],
            ("surplus", "kv", 4)),
-    "L3": ([f"{OLD}available_size=90, protected_size=0, self.max_total_num_tokens=100",
+    "0.4.6": ([f"{OLD}available_size=90, protected_size=0, self.max_total_num_tokens=100",
             "self.tree_cache.evictable_size()=40"], ("leak", "kv", 10)),
-    "L4": ([f"{OLD}self.max_total_num_tokens=100, available_size=50, evictable_size=40, protected_size=0, "
+    "0.4.10": ([f"{OLD}self.max_total_num_tokens=100, available_size=50, evictable_size=40, protected_size=0, "
             "session_held=8"], ("leak", "kv", 2)),
-    "L5": ([OLD + SWA.format("full", 60, 0), SWA.format("swa", 55, 0)], ("leak", "swa", 5)),
-    "L5, a stuck lock": ([OLD + SWA.format("full", 53, 7), SWA.format("swa", 60, 0)], ("lock_leak", "kv", 7)),
-    "L5, late": ([f"{OLD}full_leaked=0, swa_leaked=5", SWA.format("full", 60, 0), SWA.format("swa", 55, 0)],
+    "SWA": ([OLD + SWA.format("full", 60, 0), SWA.format("swa", 55, 0)], ("leak", "swa", 5)),
+    "SWA, a stuck lock": ([OLD + SWA.format("full", 53, 7), SWA.format("swa", 60, 0)], ("lock_leak", "kv", 7)),
+    "SWA, late": ([f"{OLD}full_leaked=0, swa_leaked=5", SWA.format("full", 60, 0), SWA.format("swa", 55, 0)],
                  ("leak", "swa", 5)),
-    "L6": ([f"{OLD}full_available_size=60, full_evictable_size=40, self.token_to_kv_pool_allocator.size=100",
+    "Mamba": ([f"{OLD}full_available_size=60, full_evictable_size=40, self.token_to_kv_pool_allocator.size=100",
             "mamba_available_size=9, mamba_evictable_size=2, self.req_to_token_pool.mamba_pool.size=10"],
            ("surplus", "mamba", 1)),
-    "L7": ([NEW.format(60, 0), "[swa-128] total=9, available=8, evictable=0, protected=0"], ("leak", "swa", 1)),
-    "L8": (["AssertionError: Mem Leak Detected! total_tokens=94 vs self.max_total_num_tokens=100"], ("leak", "kv", 6)),
-    "L8, late": (["AssertionError: Full Pool Mem Leak Detected! [full] total=100, available=50, evictable=10, "
+    "by pool": ([NEW.format(60, 0), "[swa-128] total=9, available=8, evictable=0, protected=0"], ("leak", "swa", 1)),
+    "busy": (["AssertionError: Mem Leak Detected! total_tokens=94 vs self.max_total_num_tokens=100"],
+             ("leak", "kv", 6)),
+    "busy, late": (["AssertionError: Full Pool Mem Leak Detected! [full] total=100, available=50, evictable=10, "
                   "protected=20, uncached=21"], ("surplus", "kv", 1)),
     "rows": (["ValueError: Memory pool leak detected!available_size=6, total_size=8"], ("leak", "req", 2)),
 }  # fmt: skip

@@ -4,7 +4,7 @@ import re
 
 from kvforensics.render import words
 from kvforensics.replay.findings import Analysis
-from kvforensics.replay.names import spell_ranks
+from kvforensics.replay.names import counted, spell_ranks
 
 MAX_FINDINGS, MAX_CITATIONS, MAX_TEXT = 10, 8, 400
 
@@ -26,17 +26,14 @@ def markdown(analysis: Analysis) -> str:
     if analysis.findings:
         first = analysis.findings[0]
         lines = []
-        for citation in words.citations(first.evidence)[:MAX_CITATIONS]:
-            cited, ranks = citation.first, spell_ranks(citation.ranks) if citation.ranks else ""
-            lines += [f"{cited.role}  {words.place(cited)}  {words.clock(cited.time)}  {ranks}", f"    {cited.text}"]
+        for citation in words.abridged(words.citations(first.evidence), MAX_CITATIONS):
+            lines += ["  ".join(citation.heading()), f"    {citation.first.text}"]
         parts += _block(lines)
         parts += map(_text, filter(None, (first.summary, first.blind_spot, words.aftermath(analysis, first))))
-    if others := analysis.findings[1:MAX_FINDINGS]:
-        items = (
-            f"{'Also' if f.caused_by is None else 'Then'} {words.title(f)} {words.subject(f)} ({words.place(f)})"
-            for f in others
-        )
-        parts.append("\n".join(f"- {_text(item)}" for item in items))
+    items = [words.sequel(finding) for finding in analysis.findings[1:MAX_FINDINGS]]
+    if (more := len(analysis.findings) - MAX_FINDINGS) > 0:
+        items.append(f"{counted(more, 'more finding')} in --json.")
+    parts.append("\n".join(f"- {_text(item)}" for item in items))
     for crash in filter(None, (boot.crash for boot in analysis.boots[:MAX_FINDINGS])):
         victims = f" Victims: {spell_ranks(crash.victims)}." if crash.victims else ""
         parts.append("**Crash:** " + _text(f"{words.crash_subject(crash)}. {crash.explanation}{victims}"))

@@ -6,13 +6,11 @@ import sys
 import textwrap
 from typing import Any
 
-import typer
-
-from kvforensics.render.words import Citation, clock, place, safe
-from kvforensics.replay.names import spell_ranks
+from kvforensics.render.words import Citation, safe
 
 PIPED_WIDTH = 80
 ROLE_WIDTH = 12
+STYLES, DIM = {"red": "1;31", "green": "1;32", "yellow": "1;33"}, "2"
 
 
 class Page:
@@ -24,9 +22,8 @@ class Page:
         self.lines: list[str] = []
 
     def _style(self, text: str, colour: str | None, dim: bool = False) -> str:
-        return (
-            typer.style(text, fg=colour, bold=colour is not None, dim=dim) if self.colour and (colour or dim) else text
-        )
+        style = STYLES[colour] if colour else DIM if dim else None
+        return f"\x1b[{style}m{text}\x1b[0m" if self.colour and style else text
 
     def _wrap(self, text: str, first: str, rest: str, most: int | None = None) -> list[str]:
         indents: dict[str, Any] = {"initial_indent": first, "subsequent_indent": rest}
@@ -51,13 +48,9 @@ class Page:
         self.lines.append(safe(text))
 
     def cite(self, citation: Citation, most: int = 3) -> None:
-        cited = citation.first
-        ranks = spell_ranks(citation.ranks) if citation.ranks else ""
-        where = "  ".join(
-            filter(None, [f"{cited.role:<{ROLE_WIDTH}}", place(cited, self.files), clock(cited.time), ranks])
-        )
-        self.say(where, 2, 4)
-        self.say(cited.text.strip(), 6, dim=True, most=most)
+        role, *where = citation.heading(self.files)
+        self.say("  ".join([f"{role:<{ROLE_WIDTH}}", *filter(None, where)]), 2, 4)
+        self.say(citation.first.text.strip(), 6, dim=True, most=most)
 
     def show(self) -> None:
         sys.stdout.write("\n".join(self.lines).rstrip() + "\n")

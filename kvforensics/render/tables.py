@@ -79,6 +79,8 @@ def show_diff(diff: Diff) -> None:
     real = sum(not difference.lag for difference in diff.differences)
     if real:
         page.heading("DIFFERENT", f"{counted(real, 'real difference')} at {diff.at}", "red")
+    elif not diff.compared:
+        page.heading("NOT COMPARED", "no two ranks that must agree print their steps", "yellow")
     else:
         page.heading("AGREE", f"no real difference between {counted(len(views), 'rank')} at {diff.at}", "green")
     page.gap()

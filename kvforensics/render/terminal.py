@@ -61,15 +61,14 @@ def _findings(page: Page, analysis: Analysis, findings: list[Finding]) -> None:
     cited = words.citations(first.evidence)
     mentioned = [c for c in cited if c.first.role == "mentioned"][1:]
     cited = [c for c in cited if c not in mentioned]
-    for citation in cited if len(cited) <= MAX_CITATIONS else [*cited[: MAX_CITATIONS - 1], cited[-1]]:
+    for citation in words.abridged(cited, MAX_CITATIONS):
         page.cite(citation)
     page.gap()
     for text in filter(None, (first.summary, first.blind_spot, words.aftermath(analysis, first))):
         page.say(text, 2, most=8)
     page.gap()
     for other in findings[1 : 1 + MAX_OTHERS]:
-        label = "Also" if other.caused_by is None else "Then"
-        page.say(f"{label} {words.title(other)} {words.subject(other)} ({words.place(other, page.files)})", 2, 2)
+        page.say(words.sequel(other, page.files), 2, 2)
     if len(findings) > 1 + MAX_OTHERS:
         page.say(f"{counted(len(findings) - 1 - MAX_OTHERS, 'more finding')} in --json.", 2)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from kvforensics.replay.findings import PROVEN, Analysis, Crash, Evidence, Finding
-from kvforensics.replay.names import UNITS, counted, spell_duration, spell_ids, spell_ranks
+from kvforensics.replay.names import ID_NOUNS, UNITS, counted, spell_duration, spell_ids, spell_ranks
 from kvforensics.replay.timeline import seconds
 
 DIFFERS = {
@@ -30,8 +30,8 @@ CAUSES = {
     "exception": "an exception",
     "peer_lost": "a peer was lost",
 }
-ID_NOUNS = {"kv": "KV page", "mamba": "mamba slot", "req": "request row"}
 LAST_ROLES = ("missing", "reported", "guard", "failed")
+SAME_RECORD = 5  # seconds between a check's message and its traceback
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,11 @@ class Citation:
 
     first: Evidence
     ranks: tuple[str, ...]
+
+    def heading(self, files: Iterable[str] = ()) -> list[str]:
+        """Role, place, time and ranks."""
+        cited = self.first
+        return [cited.role, place(cited, files), clock(cited.time), spell_ranks(self.ranks) if self.ranks else ""]
 
 
 def safe(text: str) -> str:
@@ -88,16 +93,25 @@ def crash_subject(crash: Crash) -> str:
     return CAUSES[crash.cause] + (f" on {spell_ranks(crash.origin)}" if crash.origin else "")
 
 
-def citations(evidence: Sequence[Evidence], in_time: bool = True) -> list[Citation]:
+def citations(evidence: Sequence[Evidence]) -> list[Citation]:
     folded: dict[tuple[str, str], list[Evidence]] = {}
     for cited in evidence:
         folded.setdefault((cited.role, cited.text), []).append(cited)
-    found = [Citation(same[0], tuple(e.rank for e in same if e.rank)) for same in folded.values()]
-    if in_time:
-        found.sort(
-            key=lambda c: (c.first.role in LAST_ROLES, c.first.role != "last agreed", c.first.time or datetime.min)
-        )
-    return found
+    return sorted(
+        (Citation(same[0], tuple(e.rank for e in same if e.rank)) for same in folded.values()),
+        key=lambda c: (c.first.role in LAST_ROLES, c.first.role != "last agreed", c.first.time or datetime.min),
+    )
+
+
+def abridged(cited: list[Citation], most: int) -> list[Citation]:
+    """The last one stays: it is the server's own report."""
+    return cited if len(cited) <= most else [*cited[: most - 1], cited[-1]]
+
+
+def sequel(finding: Finding, files: Iterable[str] = ()) -> str:
+    """A finding other than the first, in one line."""
+    label = "Also" if finding.caused_by is None else "Then"
+    return f"{label} {title(finding)} {subject(finding)} ({place(finding, files)})"
 
 
 def aftermath(analysis: Analysis, finding: Finding) -> str | None:
@@ -112,9 +126,23 @@ def aftermath(analysis: Analysis, finding: Finding) -> str | None:
         f", {spell_duration(delay)} later" if delay >= 1 else ""
     )
     victims = f" {spell_ranks(crash.victims)} failed after it." if crash.origin and crash.victims else ""
-    reported = crash.cause == "ledger_check" and any(cited.role in LAST_ROLES for cited in finding.evidence)
-    link = f"{',' * (delay >= 1)} is a consequence" if reported else ""
+    link = f"{',' * (delay >= 1)} is a consequence" if _led_to(analysis, finding, crash) else ""
     return f"The crash{when}{link}: {crash_subject(crash)} ({place(crash)}).{victims}"
+
+
+def _led_to(analysis: Analysis, finding: Finding, crash: Crash) -> bool:
+    """Whether the check that stopped the server reports this finding, or one that followed from it."""
+    chain = [finding]
+    for later in analysis.findings:
+        if later.caused_by is not None and any(analysis.findings[later.caused_by] is cause for cause in chain):
+            chain.append(later)
+    return crash.cause == "ledger_check" and any(
+        cited.role in LAST_ROLES
+        and (not cited.rank or not crash.origin or cited.rank in (*crash.origin, *crash.victims))
+        and abs(seconds(cited.time, crash.time)) <= SAME_RECORD
+        for found in chain
+        for cited in found.evidence
+    )
 
 
 def checked(analysis: Analysis) -> str:
@@ -138,4 +166,6 @@ def headline(analysis: Analysis) -> tuple[str, str]:
         return "CLEAN", "nothing is wrong in what this log shows"
     if analysis.coverage.operations:
         return "INCONCLUSIVE", "the log does not explain the server's own counters"
+    if analysis.coverage.steps_compared:
+        return "INCONCLUSIVE", "the ranks differ where the log cannot line them up"
     return "INCONCLUSIVE", "this log holds nothing to check"

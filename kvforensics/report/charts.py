@@ -1,6 +1,6 @@
 """The data behind the charts. Large logs show detail around the findings, and say what was left out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -21,9 +21,10 @@ FAILURES = ("exception", "watchdog", "consensus")
 STEP_LINES = ("extent", "admit", "prefill", "trace_batch")
 
 
-def charts(case: Case, columns: int) -> dict[str, Any]:
+def charts(case: Case, columns: int) -> tuple[dict[str, Any], Callable[[Finding], int | None]]:
+    """The data, and a function that finds a finding's column in it."""
     grid, lines, viewer = make_grid(case, columns), Lines(), Viewer(case)
-    finding = next(iter(case.findings), None)
+    finding = case.first
     left_out = []
     if len(grid.keys) < grid.total:
         around = "around the finding and the end" if finding else "at the end of the log"
@@ -47,9 +48,8 @@ def charts(case: Case, columns: int) -> dict[str, Any]:
         "slots": slot_chart(case, grid, lines),
         "tree": tree_chart(case, viewer),
         "left_out": " ".join(left_out),
-        "column_of": column_of,
     }
-    return data | {"lines": lines.dump(case)}
+    return data | {"lines": lines.dump(case)}, column_of
 
 
 def _label(unit: str, key: int) -> str:
@@ -64,7 +64,7 @@ def _breaks(grid: Grid) -> list[int]:
 
 
 def _lanes(case: Case, grid: Grid, lines: Lines) -> Iterator[dict[str, Any]]:
-    finding, crash, kinds = next(iter(case.findings), None), case.crash, case.boot.events["kind"]
+    finding, crash, kinds = case.first, case.crash, case.boot.events["kind"]
     cited = {e.row for found in case.findings[:20] for e in found.evidence} | {crash.row if crash else None}
     bad = grid.key_of(bad_row(case, finding)) if finding else None
     most = max(MAX_LINES // max(len(grid.keys) * len(grid.ranks), 1), 1)

@@ -39,9 +39,10 @@ class Grid:
 
 
 def make_grid(case: Case, columns: int) -> Grid:
-    boot, finding = case.boot, next(iter(case.findings), None)
+    boot, finding = case.boot, case.first
     named = [*(finding.ranks if finding else ()), *(case.crash.origin if case.crash else ())]
-    ranks = tuple(rank for rank in boot.ranks if rank in list(dict.fromkeys([*named, *boot.ranks]))[:MAX_RANKS])
+    shown = set(list(dict.fromkeys([*named, *boot.ranks]))[:MAX_RANKS])
+    ranks = tuple(rank for rank in boot.ranks if rank in shown)
     last_step = max((span.last_step or 0 for span in boot.spans.values()), default=0)
     focus = [finding.row, *finding.anchors.values()] if finding else []
     if len(boot.groups) == 1 and (last_step or boot.has("admit")):
@@ -74,7 +75,7 @@ def make_grid(case: Case, columns: int) -> Grid:
 
 def _offsets(case: Case, unit: str) -> pl.Expr:
     """Counters drift after a cut or a discarded pass. The finding says which batches the analysis set side by side."""
-    finding = next(iter(case.findings), None)
+    finding = case.first
     cited = [e for e in finding.evidence if e.role in ("batch", "printed") and e.rank and e.step] if finding else []
     if unit != "step" or not cited:
         return pl.lit(0)

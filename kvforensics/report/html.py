@@ -26,11 +26,9 @@ def render_report(events: pl.DataFrame, boot: int | None = None) -> tuple[Analys
         for name in ("html", "css", "js")
     }
     for columns in COLUMNS:
-        shown = charts(cases[0], columns)
+        shown, column_of = charts(cases[0], columns)
         # With `<` escaped, no text from a log can end the script element that holds the data.
-        data = json.dumps(summary(analysis, shown.pop("column_of")) | shown, separators=(",", ":")).replace(
-            "<", "\\u003c"
-        )
+        data = json.dumps(summary(analysis, column_of) | shown, separators=(",", ":")).replace("<", "\\u003c")
         if len(data) <= MAX_BYTES:
             break
     title = escape(words.safe(": ".join(words.headline(analysis))))

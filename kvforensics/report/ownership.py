@@ -18,7 +18,7 @@ Bar = tuple[int, str, int, int | None]  # slot, owner, and the rows at which it 
 
 
 def slot_chart(case: Case, grid: Grid, lines: Lines) -> dict[str, Any] | None:
-    finding = next(iter(case.findings), None)
+    finding = case.first
     ranks = [r for r in (*(finding.ranks if finding else ()), *grid.ranks) if r in grid.ranks]
     rank = next((r for r in ranks if r in case.trails or case.boot.traced), None)
     if rank is None or not grid.keys:
@@ -86,7 +86,7 @@ def _traced_bars(case: Case, rank: str, pool: str, marked: set[int]) -> Iterator
 
 
 def tree_chart(case: Case, viewer: Viewer) -> dict[str, Any] | None:
-    finding = next(iter(case.findings), None)
+    finding = case.first
     rank = (
         next((rank for rank in finding.ranks if rank in finding.anchors), None)
         if finding and case.boot.traced

@@ -41,8 +41,8 @@ def summary(analysis: Analysis, column_of: Callable[[Finding], int | None]) -> d
 
 
 def _finding(analysis: Analysis, finding: Finding) -> dict[str, Any]:
-    cited = words.citations(finding.evidence)
-    lines = map(_line, cited if len(cited) <= MAX_CITATIONS else [*cited[: MAX_CITATIONS - 1], cited[-1]])
+    cited = words.abridged(words.citations(finding.evidence), MAX_CITATIONS)
+    lines = ([*citation.heading(), citation.first.text[:MAX_TEXT]] for citation in cited)
     told = filter(None, (finding.blind_spot, words.aftermath(analysis, finding)))
     return {
         "label": words.title(finding),
@@ -52,8 +52,3 @@ def _finding(analysis: Analysis, finding: Finding) -> dict[str, Any]:
         "consequence": finding.caused_by is not None,
         "lines": [[words.safe(cell) for cell in line] for line in lines],
     }
-
-
-def _line(citation: words.Citation) -> list[str]:
-    cited, ranks = citation.first, spell_ranks(citation.ranks) if citation.ranks else ""
-    return [cited.role, words.place(cited), words.clock(cited.time), ranks, cited.text[:MAX_TEXT]]

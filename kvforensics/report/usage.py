@@ -37,7 +37,7 @@ def usage_charts(case: Case, grid: Grid) -> list[dict[str, Any]]:
     sources = {f"{pool} pool in use": lines.select("rank", "time", value=figure) for pool, figure in figures.items()}
     if all(points["value"].null_count() == points.height for points in sources.values()):
         sources = {"Mamba slots seen with requests": _held(case, grid)}
-    finding, t, value = next(iter(case.findings), None), pl.col("t"), pl.col("value")
+    finding, t, value = case.first, pl.col("t"), pl.col("value")
     for title, points in sources.items():
         # Lines of one second are spread over it, in their order.
         within = (pl.int_range(pl.len()) * (1 if sizes else 1000) // pl.len()).over("rank", "time")

@@ -1,4 +1,4 @@
-"""Real allocators, buffers and a radix tree on a torch device. The only part of kvforensics that imports torch."""
+"""Real allocators, buffers and a radix tree on a torch device."""
 
 import warnings
 

@@ -241,7 +241,7 @@ class Engine:
 
     def batch(self, members: Sequence[tuple[str, int, int]]) -> torch.Tensor:
         """The index tensor of a forward pass: one row of (request, position) for each token."""
-        if not 0 <= sum(abs(rows) for _, _, rows in members) <= MAX_BATCH:
+        if sum(abs(rows) for _, _, rows in members) > MAX_BATCH:
             raise InputError(f"a batch of more than {MAX_BATCH:,} rows cannot be replayed")
         parts = [torch.empty((0, 2), dtype=INDEX, device=self.device)]
         for rid, start, rows in members:
