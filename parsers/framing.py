@@ -74,8 +74,9 @@ def frame(lines: pl.DataFrame, dialect: Dialect, wanted: str | None = None) -> p
 def _of_use(lines: pl.Series, prefix_width: int, wanted: str) -> pl.Series:
     """A first, rough sieve. Nine lines in ten are chatter, and cost one anchored match and one hash."""
     starts = lines.str.head(prefix_width)
-    firsts = starts.is_first_distinct()
-    keep = firsts | starts.is_last_distinct()
+    hashes = starts.hash()
+    firsts = hashes.is_first_distinct()
+    keep = firsts | hashes.is_last_distinct()
     keep |= lines.str.contains(f"{PLAIN_HEAD}(?:{wanted.removeprefix('^')}|{SECOND_PREFIX})")
     distinct = starts.filter(firsts)
     if len(odd := distinct.filter(~distinct.str.contains(PLAIN_HEAD))):

@@ -3,7 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import compress, product, repeat
+from operator import ne
+
+import polars as pl
 
 WINDOW = 8  # steps that a void can shift a rank by
 LEAD = 256  # steps by which stages can start apart in a cut log
@@ -55,36 +58,39 @@ def align(tracks: Mapping[str, Track], may_shift: Callable[[dict[str, int], int]
 
 
 def _walk(tracks: Mapping[str, Track], result: Alignment, start: int | None) -> dict[str, int]:
-    firsts: dict[int, tuple[Track, int]] = {}
-    spread: dict[int, tuple[int, int]] = {}
+    """One pass for each rank, against whichever ranks printed that step before it: linear in the lines."""
     bad: int | None = None
-    # One pass for each rank, against whichever rank printed that step first: linear in the lines.
-    merged: dict[int, list[int | None]] = {}
+    merged: dict[int, tuple[int | None, ...]] = {}
+    walked: list[int] = []
+    times: list[int | None] = []
     for track in tracks.values():
-        for i in range(0 if start is None else track.position(start), len(track.keys)):
-            step = track.keys[i] - track.offset
-            if bad is not None and step >= bad:
+        part = slice(0 if start is None else track.position(start), None if bad is None else track.position(bad))
+        steps = [key - track.offset for key in track.keys[part]] if track.offset else track.keys[part]
+        seats = repeat(None) if result.shifts else track.seats[part]
+        facts = list(zip(track.contents[part], track.plans[part], seats, strict=False))
+        unequal = map(ne, map(merged.setdefault, steps, facts), facts)
+        for step, own in compress(zip(steps, facts, strict=True), unequal):
+            pairs = list(zip(merged[step], own, strict=True))
+            if any(a is not None and b is not None and a != b for a, b in pairs):
+                bad = step if bad is None else min(bad, step)
                 break
-            facts = [track.contents[i], track.plans[i], None if result.shifts else track.seats[i]]
-            known = merged.get(step)
-            if known is None:
-                merged[step], firsts[step] = facts, (track, i)
-                continue
-            if known != facts:
-                if any(a is not None and b is not None and a != b for a, b in zip(known, facts, strict=True)):
-                    bad = step
-                    break
-                merged[step] = [b if a is None else a for a, b in zip(known, facts, strict=True)]
-            first, j = firsts[step]
-            now, then = track.times[i] or 0, first.times[j] or 0
-            low, high = spread.get(step, (then, then))
-            spread[step] = (now if now < low else low, now if now > high else high)
-    agreed = [step for step in spread if bad is None or step < bad]
-    result.compared += len(agreed)
-    if agreed:
-        result.lag = max(result.lag, *((spread[s][1] - spread[s][0]) / 1000 for s in agreed if spread[s][0]), 0.0)
-        result.last_agreed = positions(tracks, max(agreed))
+            merged[step] = tuple(b if a is None else a for a, b in pairs)
+        walked += steps
+        times += track.times[part]
+    _count(tracks, result, pl.DataFrame({"step": walked, "time": times}, {"step": pl.Int64, "time": pl.Int64}), bad)
     return {} if bad is None else positions(tracks, bad)
+
+
+def _count(tracks: Mapping[str, Track], result: Alignment, lines: pl.DataFrame, bad: int | None) -> None:
+    """The steps before `bad` that several ranks printed, and how far apart in time."""
+    step, time = pl.col("step"), pl.col("time")
+    lines = lines if bad is None else lines.filter(step < bad)
+    agreed = lines.group_by("step").agg(pl.len(), lag=time.max() - time.min()).filter(pl.col("len") > 1)
+    if agreed.height:
+        last, lag = agreed.select(step.max(), pl.col("lag").max()).row(0)
+        result.compared += agreed.height
+        result.lag = max(result.lag, (lag or 0) / 1000)
+        result.last_agreed = positions(tracks, last)
 
 
 def positions(tracks: Mapping[str, Track], step: int) -> dict[str, int]:
