@@ -32,6 +32,7 @@ with open(sys.argv[1], errors="replace") as lines:
 
 def measure(commands, runs=3):
     """`commands` maps a name to an exit code and a command. Prints and returns each one's seconds."""
+    os.sync()  # or the first commands would run beside the writing of their input
     results = {name: [] for name in commands}
     for _ in range(runs):
         for name, (code, *command) in commands.items():
@@ -46,9 +47,9 @@ def measure(commands, runs=3):
     return seconds
 
 
-def count_lines(path):
+def count_lines(path, without=b"\0"):
     with open(path, "rb") as lines:
-        return sum(1 for _ in lines)
+        return sum(without not in line for line in lines)
 
 
 def many_ranks():
@@ -56,9 +57,10 @@ def many_ranks():
         logs = {f"{ranks} ranks, {name}": f"{ranks}.log" for ranks in (3, 64)}
         for path in logs.values():
             write_log(path, 300, int(Path(path).stem), first)
-        took = measure({label: (1, COMMAND, path) for label, path in logs.items()})
-        few, many = (took[label] / count_lines(path) for label, path in logs.items())
-        print(f"a line of 64 ranks against one of 3: {many / few:.2f}")
+        took = measure({label: (1, COMMAND, path) for label, path in logs.items()}, 9)
+        for unit, without in (("a line", b"\0"), ("an event", b" PROBE ")):
+            few, many = (took[label] / count_lines(path, without) for label, path in logs.items())
+            print(f"{unit} of 64 ranks against one of 3: {many / few:.2f}")
 
 
 def large_logs():

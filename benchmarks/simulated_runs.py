@@ -1,6 +1,6 @@
-"""Soundness on simulated runs. Needs tests/ on the path. Exits 1 on a false proof or a wrong blame.
+"""Soundness on simulated runs. Exits 1 on a false proof, a wrong blame or a replay that disagrees.
 
-usage: simulated_runs.py [HEALTHY_RUNS [RUNS_FOR_EACH_FAULT]]
+usage: PYTHONPATH=tests simulated_runs.py [HEALTHY_RUNS [RUNS_FOR_EACH_FAULT [FIRST_SEED]]]
 """
 
 import multiprocessing
@@ -12,28 +12,33 @@ from itertools import product
 os.environ.setdefault("POLARS_MAX_THREADS", "1")  # there is a process for each core
 
 from simulator import FAULTS
-from soundness import judge_fault, judge_healthy
+from soundness import judge_fault, judge_healthy, judge_replay
 
 OUTCOMES = ("proven", "suspected", "invisible", "last_step", "missed")
 
 
-def main(healthy=10_000, planted=100):
+def main(healthy=10_000, planted=100, first=0):
     wrong = 0
     with multiprocessing.get_context("spawn").Pool() as pool:
         for cutting in (False, True) if healthy else ():
-            claims = pool.starmap(judge_healthy, product(range(healthy), [cutting]), 50)
+            claims = pool.starmap(judge_healthy, product(range(first, first + healthy), [cutting]), 50)
             counts = ", ".join(f"{claims.count(claim)} {claim}" for claim in ("proven", "suspected", "crash"))
-            seeds = {seed: claim for seed, claim in enumerate(claims) if claim}
+            seeds = {seed: claim for seed, claim in enumerate(claims, first) if claim}
             print(f"{healthy} healthy runs, {'cut' if cutting else 'whole'}: {counts} {seeds or ''}", flush=True)
             wrong += claims.count("proven")
         print(f"{'fault':28}", *(f"{outcome:>9}" for outcome in (*OUTCOMES, "wrong")), " seeds to look at")
         for fault in FAULTS if planted else ():
-            outcomes = pool.starmap(judge_fault, product(range(planted), [fault]), 10)
+            outcomes = pool.starmap(judge_fault, product(range(first, first + planted), [fault]), 10)
             counts = Counter(outcome.split()[0] for outcome in outcomes)
-            seeds = [f"{seed}{'!' * (o != 'missed')}" for seed, o in enumerate(outcomes) if o not in OUTCOMES[:-1]]
+            seeds = [
+                f"{seed}{'!' * (o != 'missed')}" for seed, o in enumerate(outcomes, first) if o not in OUTCOMES[:-1]
+            ]
             print(f"{fault:28}", *(f"{counts[outcome]:9}" for outcome in (*OUTCOMES, "wrong")), "", *seeds, flush=True)
             wrong += counts["wrong"]
-    return wrong > 0
+        cases = list(product(range(first, first + planted), [None, *FAULTS]))
+        odd = [case for case, agrees in zip(cases, pool.starmap(judge_replay, cases, 10), strict=True) if not agrees]
+        print(f"{len(cases)} replays: {len(odd)} disagree with the ledger", *odd)
+    return wrong > 0 or bool(odd)
 
 
 if __name__ == "__main__":

@@ -64,3 +64,12 @@ def judge_fault(seed, fault):
     right = {finding.certainty for finding in findings if finding.kind in run.truth.kinds}
     miss = "invisible" if not run.truth.visible else "last_step" if run.truth.signs == {"last_step"} else "missed"
     return next((c for c in ("proven", "suspected") if c in right), miss)
+
+
+def judge_replay(seed, fault):
+    """Whether the engine agrees with the ledger: it shows the finding, and no fault where there is none."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "boot.log")).write_text(simulate(seed, fault).text())
+        result = kvforensics.reproduce(path, device="cpu")
+    invented = not result.analysis.findings and any(rank.faults for rank in result.replay.ranks)
+    return result.replay.reproduced is not False and not invented

@@ -1,8 +1,8 @@
-"""Properties on simulated runs. `make bench` runs the first two on thousands of seeds."""
+"""Properties on simulated runs. `make bench` runs the judges on thousands of seeds."""
 
 import pytest
 from simulator import FAULTS, simulate
-from soundness import judge_fault, judge_healthy
+from soundness import judge_fault, judge_healthy, judge_replay
 from support import gist
 
 import kvforensics
@@ -42,6 +42,7 @@ def test_the_result_depends_on_nothing_but_the_lines(seed, fault, write, tmp_pat
     assert kvforensics.analyze(tmp_path / "events.parquet") == analysis
     assert gist(kvforensics.analyze(write(simulated.text(shuffle=seed), "shuffled.log"))) == gist(analysis)
 
-    replay = kvforensics.reproduce(events, device="cpu").replay
-    assert replay.reproduced is not False
-    assert analysis.findings or not any(rank.faults for rank in replay.ranks)
+
+@pytest.mark.parametrize(("seed", "fault"), list(enumerate([None, *FAULTS])))
+def test_the_engine_agrees_with_the_ledger(seed, fault):
+    assert judge_replay(seed, fault)
