@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -67,8 +66,8 @@ class Dialect:
         return self.width is not None and self.width - len(line.decode().rstrip("\r")) in (0, 1)
 
 
-def sniff(head: bytes, starts_record: Callable[[str], bool]) -> Dialect:
-    """`starts_record` is true of an unprefixed line that cannot be the rest of a wrapped one."""
+def sniff(head: bytes, starts_record: str) -> Dialect:
+    """`starts_record` matches an unprefixed line that cannot be the rest of a wrapped one."""
     text = re.sub(ANSI, "", head[:SNIFF_BYTES].decode(errors="ignore"))
     lines = [line.rstrip("\r").rpartition("\r")[2][:500] for line in text.split("\n")[:-1]][:2000]
     if 2 * sum(bool(re.match(r'\{\s*"log"\s*:', line)) for line in lines) > len(lines):
@@ -87,16 +86,17 @@ def sniff(head: bytes, starts_record: Callable[[str], bool]) -> Dialect:
     stamped = doubled and 10 * len(records) >= 9 * sum(map(bool, lines))
     wrapped = stamped or 2 * shapes.total() > len(records)
     learnt = sorted((shape for shape, _ in shapes.most_common(MAX_SHAPES)), key=len, reverse=True)
+    wrapper = "|".join(learnt) if wrapped else None
     return Dialect(
         cri=any(re.match(CRI_PARTIAL.replace("P ", "[FP] "), line) for line in lines[:5]),
-        wrapper="|".join(learnt) if wrapped else None,
+        wrapper=wrapper,
         stamped=stamped or 2 * sum(bool(prefix.match(match["lead"])) for match in records) > len(records),
         loose=loose,
         trace=bool(lines) and all("] #KVT " in line for line in lines),
         prefix_width=max((m.start("text") for m in records if not m["lead"]), default=0),
         ray=" pid=" in text,
         newest_first=_descends(records, lines),
-        width=_wrap_width(lines, matches, starts_record),
+        width=_wrap_width(lines, matches, f"{starts_record}|{wrapper}" if wrapper else starts_record),
     )
 
 
@@ -128,16 +128,14 @@ def _descends(records: list[re.Match[str]], lines: list[str]) -> bool:
     return votes[True] > 3 * votes[False]
 
 
-def _wrap_width(
-    lines: list[str], matches: list[re.Match[str] | None], starts_record: Callable[[str], bool]
-) -> int | None:
+def _wrap_width(lines: list[str], matches: list[re.Match[str] | None], starts_record: str) -> int | None:
     width = max(map(len, lines), default=0)
     if width not in WRAP_WIDTHS:
         return None
     joints = [
         (line, rest)
         for (line, rest), prefixed in zip(pairwise(lines), matches[1:], strict=True)
-        if len(line) == width and not line.endswith("  ") and not prefixed and not starts_record(rest)
+        if len(line) == width and not line.endswith("  ") and not prefixed and not re.match(starts_record, rest)
     ]
     # One longest line before stray output is no evidence, unless that output goes on in mid-field.
     return width if len(set(joints)) > 1 or any(re.match(r"[a-z_]*=\d|\d+,", rest) for _, rest in joints) else None

@@ -33,7 +33,8 @@ def split_lines(chunk: bytes, dialect: Dialect, starts_record: str) -> tuple[pl.
     if dialect.docker_json or b"\r" in chunk:
         lines = lines.with_columns(raw.str.strip_chars_end("\r").str.split("\r")).explode("raw")
     if dialect.width:
-        lines = _unwrap(lines, dialect.width, starts_record)
+        wrapped = native(f"|^(?:{dialect.wrapper})") if dialect.wrapper else ""
+        lines = _unwrap(lines, dialect.width, starts_record + wrapped)
     return lines, count
 
 

@@ -1,7 +1,6 @@
 """One source as a stream of framed lines, oldest first."""
 
 import os
-import re
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -40,7 +39,7 @@ class Scan:
         chunks, head = source.chunks(chunk_bytes), b""
         while len(head) < SNIFF_BYTES and (chunk := next(chunks, None)):
             head += chunk
-        self.dialect = sniff(head, lambda line: bool(re.match(self.starts_record, line)))
+        self.dialect = sniff(head, self.starts_record)
         self.chunks = _whole_records(chain(_pieces(head, chunk_bytes), chunks), self.dialect)
         self.lines = 0
 

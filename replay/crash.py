@@ -41,6 +41,8 @@ EXPLANATIONS = {
     "exception": "The first failure is an error of its own, not a pool check or a lost peer.",
     "peer_lost": "These files hold only victims. The origin is on another node, or was killed: add the other logs.",
 }
+KILLED = "A child process died without a word, as after a kill for host memory or a native crash."
+CUT_SHORT = "The traceback lacks its error line, so this failure may be a cause or a consequence."
 OWN_AT_ANY_TIME = ("ledger_check", "device_oom", "pool_exhausted")
 
 
@@ -174,9 +176,7 @@ def triage(boot: Boot, failed: list[Failure], tally: Tally) -> Crash | None:
         line=first.event["line"],
         time=first.time,
         error=first.event["text"].strip(),
-        explanation="A child process died without a word, as after a kill for host memory or a native crash."
-        if first in killed
-        else EXPLANATIONS[first.cause],
+        explanation=KILLED if first in killed else CUT_SHORT if first in cut_short else EXPLANATIONS[first.cause],
         row=first.event["row"],
     )
 

@@ -179,3 +179,9 @@ def test_secrets_are_withheld_and_a_second_pass_changes_nothing(text, analyze):
     once = analyze(log(*raises("TP0", f"OSError: {text}"))).crash.error
     assert "HUSH" not in once and "31337" not in once
     assert analyze(log(*raises("TP0", once))).crash.error == once
+
+
+def test_a_repeated_longest_line_under_a_wrapper_is_not_taken_for_a_wrapped_one(analyze):
+    error = "RuntimeError: " + "no such store " * 9 + "here"
+    text = log(*raises("TP0", error, "first"), *raises("TP1", error, "second"))
+    assert analyze("".join(f"(Worker pid=7) {line}\n" for line in text.splitlines())).crash.error == error

@@ -116,3 +116,8 @@ def test_a_failed_allocation_with_no_page_size_is_not_put_down_to_rounding(analy
 def test_a_request_is_not_taken_for_one_with_a_longer_id(write):
     path = write(trace("TP0", "batch 16/0/0 req-10:0:2", "draw rid=req-10 ids=1,2"))
     assert [len(kvforensics.history(path, rid=rid).events) for rid in ("req-1", "req-10")] == [0, 2]
+
+
+def test_a_traceback_with_no_error_line_is_not_called_a_cause(analyze):
+    assert "lacks its error line" in analyze(log(*raises("TP0"))).crash.explanation
+    assert "error of its own" in analyze(log(*raises("TP0", "KeyError: 7"))).crash.explanation

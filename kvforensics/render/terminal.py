@@ -128,7 +128,9 @@ def show_replay(result: "Replay") -> None:
     confirmed = {
         True: f"it matches {counted(replay.figures, 'figure')} that the server printed",
         False: f"it differs from some of {counted(replay.figures, 'figure')} that the server printed",
-        None: "the log steered the engine, and has no independent figure to check it by",
+        None: "the log steered the engine, and has no independent figure to check it by"
+        if replay.operations
+        else "nothing was replayed",
     }
     page.say(f"reproduced: {ANSWERS[replay.reproduced]:<4}{reproduced[replay.reproduced]}", hang=16)
     page.say(f"confirmed:  {ANSWERS[replay.confirmed]:<4}{confirmed[replay.confirmed]}", hang=16)
