@@ -8,6 +8,7 @@ FLOATS = {"fractional": r"(?:available|total)\w*=-?\d+(\.\d)"}
 HEADLINE = r"(?:token_to_kv_pool_allocator memory|KV cache pool) leak detected! ?"
 BUSY = r"\[Mem Check \(BUSY\)\] |(?:Full|SWA) Pool Mem Leak Detected! "
 WARN = r"PDFLIP-(?:REQ-)?POOL-LEAK WARN [^|]*\| "
+TORCH_RANK = r"(?:\[E[^\]]*\] )?\[(?:PG [^\]]*)?Rank \d+\] "
 # `site` says why a row was printed. A row without one takes it from its record.
 SITE = {"site": r"(leak detected|Leak Detected|BUSY)"}
 USAGE = keys(
@@ -49,7 +50,7 @@ BOOT = (
            keys("page_size")),
     Format("tree_cache", "Tree cache initialized", "Tree cache initialized: source=default impl=RadixCache",
            keys(name="impl")),
-    Format("elision", r"(?:\.{3,6}|…|\[\.\.\.\]|\(\.\.\.\)|[\[<]snip[\]>]"
+    Format("elision", r"(?:\.{3,6}|…|--|\[\.\.\.\]|\(\.\.\.\)|[\[<]snip[\]>]"
            r"|(?:\.\.\.|[\[(<])[\[(\w,. ]{0,40}(?:omitted|snipped|truncated|more lines)[\])>. ]*) *$",
            "...", bare=True),
     Format("kvcached", r"\[kvcached\]|\s*File \"[^\"]*/kvcached/", "[kvcached][INFO] Init C++ KVCacheManager",
@@ -173,12 +174,13 @@ FAILURES = (
            {"site": r"/([^/\"]*\", line \d+)"}, bare=True),
     Format("watchdog", r"(?:\w+ w|W)atchdog timeout", "Scheduler watchdog timeout (self.soft=False)",
            keys(ok="soft", count="watchdog_timeout"), whole=r"\)$"),
-    Format("collective_timeout", r"(?:\[E[^\]]*\] )?\[(?:PG [^\]]*)?Rank \d+\] Watchdog caught collective",
+    Format("collective_timeout", f"{TORCH_RANK}Watchdog caught collective",
            "[E904 ProcessGroupNCCL.cpp:6] [Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)",
            keys(count="SeqNum", name="OpType")
            | {"index": r"Rank (\d+)\]", "value": r"^\[E\d* ((?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d)"}, whole="", bare=True),
-    Format("abort", r"terminate called |\s*what\(\): |Fatal Python error: ", "Fatal Python error: Aborted", whole="",
-           bare=True),
+    Format("abort", r"terminate called |\s*what\(\): |Fatal Python error: |Memory access fault by GPU"
+           rf"|{TORCH_RANK}[\w ]+ watchdog thread terminated", "Fatal Python error: Aborted", whole="", bare=True),
+    Format("unhealthy", r"Health check failed\. ", "Health check failed. Server couldn't get a response", whole=""),
     Format("child_died", r"Received sigquit from a child|SIGQUIT received|Subprocess \S+ \(pid=\d+\) crashed"
            r"|Rank \d+ scheduler is dead|Child process unexpectedly failed",
            "Subprocess scheduler_0 (pid=28012) crashed with exit code -9. Triggering SIGQUIT for cleanup...",

@@ -9,7 +9,7 @@ from kvforensics.replay.align import RUN, WINDOW, Alignment
 from kvforensics.replay.comparison import Comparison, line_up
 from kvforensics.replay.crash import Failure
 from kvforensics.replay.findings import Finding
-from kvforensics.replay.names import counted
+from kvforensics.replay.names import axes, counted
 from kvforensics.replay.splits import is_one_batch, members
 from kvforensics.replay.stages import compare_stages
 from kvforensics.replay.timeline import THROTTLE_EVERY, THROTTLE_FROM, Boot, Group, Tally, seconds
@@ -112,8 +112,10 @@ def _plans(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], 
     result = comparison.run(tally, lambda *_: uncounted)
     group.drift += (max(discards) - min(discards)) * (group.clock == "step")
     if not result.split:
-        return None if uncounted and (throttled or max(discards)) else comparison.missing(group.ranks)
+        return None if uncounted and (throttled or max(discards)) else comparison.missing(group.ranks, all_print=True)
     rows = comparison.rows(result.split)
+    if uncounted and not result.compared and _after_probes(comparison, result):
+        return None
     behind_throttle = max(boot.events["step"][row] for row in rows.values()) > THROTTLE_FROM
     if uncounted and behind_throttle and (max(discards) or boot.has("void", "cutover")):
         return None
@@ -123,6 +125,14 @@ def _plans(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], 
         return comparison.split(result, None if result.compared else VOID_BLIND_SPOT)
     piped = any(part["piped"][-1] and part["row"][-1] == rows.get(rank) for rank, part in lines.items())
     return None if piped and not _lived_on(comparison, rows) else comparison.split(result)
+
+
+def _after_probes(comparison: Comparison, result: Alignment) -> bool:
+    """Dynamic chunking begins with batches on the first stage alone, so its peers' first batch comes later there."""
+    tracks = {rank: comparison.tracks[rank] for rank in result.split}
+    first = [track.contents for rank, track in tracks.items() if axes(rank).get("PP") == 0]
+    later = {track.contents[0] for rank, track in tracks.items() if axes(rank).get("PP")}
+    return len(later) == 1 and bool(first) and all(later <= set(contents[1:]) for contents in first)
 
 
 def _admissions(group: Group, failed: list[Failure]) -> Finding | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from kvforensics.replay.align import Alignment, Track, align, best_offset, positions, realign
+from kvforensics.replay.align import WINDOW, Alignment, Track, align, best_offset, positions, realign
 from kvforensics.replay.crash import Failure
 from kvforensics.replay.findings import SUSPECTED, Finding
 from kvforensics.replay.names import camps, in_order, spell_duration, spell_ranks
@@ -48,11 +48,16 @@ class Comparison:
         skipped = bool(shift) and min(shift.values()) == 0
         return describe_split(self.group.boot, self.rows(at), plan_rows, self.rows(result.last_agreed), skipped, doubt)
 
-    def missing(self, expected: tuple[str, ...], detail: str = "missing_batch") -> Finding | None:
-        """The first step that some ranks never printed, if they had the time to."""
+    def missing(
+        self, expected: tuple[str, ...], detail: str = "missing_batch", all_print: bool = False
+    ) -> Finding | None:
+        """The first step that some ranks never printed, if they had the time to.
+
+        A rank with no step at all counts after a failure, or where `all_print` and its peers stalled at their first.
+        """
         boot, lasts = self.group.boot, {r: t.keys[-1] - t.offset for r, t in self.tracks.items() if t.keys}
         steps = sorted({key - t.offset for t in self.tracks.values() for key in t.keys[-4096:]})
-        if self.failed and boot.from_start.issuperset(expected):  # a rank may have printed no step at all
+        if (self.failed or (all_print and len(steps) <= WINDOW)) and boot.from_start.issuperset(expected):
             lasts = {rank: lasts.get(rank, min(steps, default=0) - 1) for rank in expected}
         step = next((step for step in steps if step > min(lasts.values())), None)
         if step is None or boot.lossy or not (have := self.rows(positions(self.tracks, step))):

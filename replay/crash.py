@@ -5,12 +5,12 @@ from datetime import datetime, time, timedelta
 
 import polars as pl
 
-from kvforensics.replay.findings import PROVEN, Crash
-from kvforensics.replay.names import in_order, spell_duration, spell_ranks
+from kvforensics.replay.findings import Crash
+from kvforensics.replay.hangs import find_hang
+from kvforensics.replay.names import in_order
 from kvforensics.replay.timeline import HEALTHY_LAG, SERVING, Boot, Event, Tally, seconds
 
 SAME_MOMENT = 5.0  # seconds; clocks of nodes and buffered output blur the order
-MIN_HEARTBEATS = 10
 WAITING = "waiting"
 BY_KIND = {
     "ledger": "ledger_check",
@@ -27,8 +27,9 @@ BY_TEXT = {
                    "NPU out of memory", "XPU out of memory"),
     "ledger_check": ("leak detected",),
     "peer_lost": ("closed by peer", "reset by peer", "Broken pipe", "remote process exited", "ncclRemoteError",
-                  "Connection was likely closed"),
+                  "Connection was likely closed", "Read error ["),
     WAITING: ("never arrived", "Timed out waiting", "RING COMMIT TIMEOUT", "collective operation timeout"),
+    "exception": ("CUDA error", "HIP error"),  # NCCL's watchdog thread is often the first to see one
     "collective": ("op.preamble.length", "EnforceNotMet", "NCCL error", "DistBackendError", "CollectiveAborted"),
 }  # fmt: skip
 EXPLANATIONS = {
@@ -64,8 +65,9 @@ class Failure:
 
     @property
     def may_follow(self) -> bool:
-        """A collective also fails when its peer dies, and a parent process when its child does."""
-        return self.cause == "collective" or (self.rank is None and self.event["kind"] in ("exception", "error"))
+        """A collective also fails when its peer dies, a parent with its child, and NCCL's thread with its rank."""
+        relayed = self.event["kind"] in ("exception", "error") or "thread terminated" in self.event["text"]
+        return self.cause == "collective" or (self.rank is None and relayed)
 
 
 def _cause(*events: Event) -> str:
@@ -153,7 +155,7 @@ def _aborts(boot: Boot) -> list[Failure]:
 
 def triage(boot: Boot, failed: list[Failure], tally: Tally) -> Crash | None:
     if not failed:
-        return _hang(boot, tally)
+        return find_hang(boot, tally)
     near = [f for f in failed if seconds(failed[0].time, f.time) <= SAME_MOMENT]
     # A killed rank prints nothing, so its parent's notice may come well after the victims' errors.
     killed = [f for f in failed if f.event["kind"] == "child_died" and f.is_own]
@@ -186,41 +188,3 @@ def _alike(first: Failure, other: Failure) -> bool:
         return first.cause == other.cause and seconds(first.time, other.time) <= 2 * HEALTHY_LAG
     same_error = (first.event["error"], first.event["site"]) == (other.event["error"], other.event["site"])
     return same_error and first.rank is not None and seconds(first.time, other.time) <= SAME_MOMENT
-
-
-def _hang(boot: Boot, tally: Tally) -> Crash | None:
-    """A rank fell silent while its peers went on printing what it owed too."""
-    beats = boot.by_rank(["heartbeat"], "time")
-    for group in boot.groups:
-        splits = [f for f in tally.findings if f.kind == "divergence" and set(f.ranks) & set(group.ranks)]
-        stuck = any(f.detail == "missing_batch" and f.certainty != PROVEN for f in splits)
-        silent = []
-        for rank in group.ranks:
-            since = boot.spans[rank].last_time
-            if since is None or seconds(since, boot.watched_until(rank)) < group.lag:
-                continue
-            peers = (beats[peer]["time"] for peer in group.ranks if peer in beats)
-            beating = any(
-                (times > since).sum() >= MIN_HEARTBEATS and seconds(since, times[-1]) >= group.lag for times in peers
-            )
-            if boot.spans[rank].last_step is not None and (beating or stuck):
-                silent.append(rank)
-        if silent and not boot.has("shutdown") and not boot.lossy:
-            last = boot.event(min((boot.spans[rank].last_time, boot.spans[rank].last) for rank in silent)[1])
-            length = spell_duration(seconds(last["time"], boot.watched_until(last["rank"])))
-            # After a divergence, the silent rank may only be waiting for the one that went wrong.
-            ahead = max(group.reach(rank)[1] or 0 for rank in group.ranks)
-            unexplained = all(f.detail == "missing_batch" for f in splits)
-            origin = tuple(r for r in silent if unexplained and (not stuck or (group.reach(r)[1] or 0) < ahead))
-            return Crash(
-                cause="hang",
-                origin=origin,
-                victims=tuple(rank for rank in silent if rank not in origin),
-                file=last["file"],
-                line=last["line"],
-                time=last["time"],
-                error=f"{spell_ranks(silent)} printed nothing in the last {length} of the log",
-                explanation="Nothing timed out, and other lines went on.",
-                row=last["row"],
-            )
-    return None

@@ -32,7 +32,7 @@ class Diff:
     columns: tuple[tuple[str, ...], ...]  # ranks whose ledgers are equal
     differences: tuple[Difference, ...]
     notes: tuple[str, ...]
-    compared: bool  # some two ranks that must agree print their steps
+    compared: bool  # the steps of some two ranks could be lined up
 
     @property
     def exit_code(self) -> int:
@@ -80,7 +80,7 @@ def compare_at(case: Case, cut: Mapping[str, int], at: str) -> Diff:
         columns=camps({rank: view.state for rank, view in views.items()}),
         differences=tuple(differences),
         notes=tuple(dict.fromkeys(notes)),
-        compared=compared,
+        compared=compared and case.tally.compared > 0,
     )
 
 

@@ -1,8 +1,10 @@
 """Recomputes the server's pool arithmetic. It says "leak" for a surplus too, and often names the wrong pool."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import timedelta
 
 import polars as pl
 
@@ -14,6 +16,7 @@ from kvforensics.replay.timeline import Boot, Event, Tally
 TERMS = ("available", "evictable", "protected", "session_held", "uncached", "withheld")
 CENSUS_PROTECTED = {"kv": "protected", "mamba": "mamba_used"}
 TOLERATED = ("census=DEFERRED", "slack_allowed=True")
+ONE_CHECK = timedelta(seconds=30)  # between a census and its message
 MAX_ROWS = 2000  # a server that only warns repeats itself for hours
 
 
@@ -24,6 +27,7 @@ class Balance:
     event: Event
     terms: dict[str, int]
     census: int | None  # the row of the TREE CENSUS that gave `protected`
+    uncounted: int  # what that check's walk of the tree found beyond the tree's counters
 
     @property
     def short(self) -> int:
@@ -48,10 +52,12 @@ class Balance:
 
 
 def _checks(boot: Boot) -> pl.DataFrame:
-    """The rows that must balance, each with its rank's latest census."""
-    row, kind, site = pl.col("row"), pl.col("kind"), pl.col("site")
-    lines = boot.select(["ledger", "tree_census"], "row", "rank", "kind", "site", "name", "total")
-    return lines.with_columns(census=pl.when(kind == "tree_census").then(row).forward_fill().over("rank")).filter(
+    """The rows that must balance, each with the census of its check."""
+    kind, site = pl.col("kind"), pl.col("site")
+    lines = boot.select(["ledger", "tree_census"], "row", "rank", "kind", "time", "site", "name", "total")
+    census, when = (pl.when(kind == "tree_census").then(column).forward_fill() for column in ("row", "time"))
+    stale = (pl.col("time") - when > ONE_CHECK).fill_null(False)
+    return lines.with_columns(census=pl.when(~stale).then(census).over("rank")).filter(
         kind == "ledger",
         ~site.is_in(["dump", "probe"], nulls_equal=True),
         ~pl.col("name").is_in(TOLERATED, nulls_equal=True),
@@ -72,8 +78,17 @@ def balances(boot: Boot) -> tuple[list[Balance], int]:
         protected = boot.events[column][census] if column and census is not None else None
         if borrowed := "protected" not in terms and protected is not None:
             terms["protected"] = protected
-        found.append(Balance(event, terms, census if borrowed else None))
+        found.append(Balance(event, terms, census if borrowed else None, _uncounted(boot, census, event["pool"])))
     return found, skipped
+
+
+def _uncounted(boot: Boot, census: int | None, pool: str) -> int:
+    name = "FULL" if pool == "kv" else pool.upper()
+    parts = [] if census is None else boot.events["text"][census].split(" | ")
+    own = "".join(part for part in parts if part.startswith(f"{name}:"))
+    return sum(
+        int(walked) - int(tracked) for tracked, walked in re.findall(r"=(-?\d{1,12}) recomputed_\w+=(-?\d{1,12})", own)
+    )
 
 
 def check_pools(boot: Boot, tally: Tally) -> None:
@@ -83,6 +98,10 @@ def check_pools(boot: Boot, tally: Tally) -> None:
     records: dict[tuple[object, ...], list[Balance]] = defaultdict(list)
     for balance in rows:
         records[balance.event["rank"], balance.event["time"], balance.event["site"]].append(balance)
+    if not boot.has("ledger", "leak_notice") and not boot.lossy and (censuses := boot.of("tree_census")):
+        tally.unexplained = True
+        where = f"{censuses[0]['file']}:{censuses[0]['line']}"
+        tally.blind_spots.insert(0, f"The census at {where} means that an idle check failed; its message is missing.")
     seen: set[tuple[object, ...]] = set()
     for record in records.values():
         for balance in record:
@@ -150,6 +169,8 @@ def _doubt(boot: Boot, balance: Balance) -> str | None:
     event = balance.event
     if event["fractional"] or boot.has("kvcached"):
         return "Under kvcached `available` follows free device memory, so the idle sum is no proof."
+    if balance.short and balance.short == balance.uncounted:
+        return "The census's walk of the tree makes the sum come out, so only the tree's counter may be wrong."
     if event["site"] is None:
         return "The row's headline is missing, and a watchdog dump need not balance. Pass the whole log."
     if event["pool"] == "req" and (boot.settings["role"] == "decode" or balance.short < 0):

@@ -233,4 +233,4 @@ class Tally:
     compared: int = 0
     agreed: int = 0
     operations: int = 0
-    unexplained: bool = False  # the server's counters left a ledger's, so silence is no clean bill
+    unexplained: bool = False  # the server's own figures are off in a way that no finding covers

@@ -60,7 +60,7 @@ def batch_lines(boot: Boot) -> dict[str, pl.DataFrame]:
     """Each rank's EXTENT, ADMIT and void lines, with each ADMIT joined to the EXTENT that planned it.
 
     `piped` marks the lines of the pipeline loop, the only one that prints ADMIT. `discarded` marks an EXTENT that
-    was followed by something other than its launch, and `stray` a void that followed no such EXTENT.
+    was followed by something other than its launch, and `stray` an ADMIT that a void followed.
     """
     columns = ("rank", "row", "kind", "name", "time", "n", "fwd_ct", "microbatch", "bs", "width", "tokens", "rids")
     lines = boot.select(["extent", "admit", "void", "cutover"], *columns)
@@ -83,7 +83,7 @@ def batch_lines(boot: Boot) -> dict[str, pl.DataFrame]:
         "plan_row": pl.when(launches).then(pl.col("row").shift()).when(kind == "extent").then("row"),
         "piped": piped,
         "discarded": ((kind == "extent") & ((fate == "void") | (piped & (fate != "admit")))).fill_null(False),
-        "stray": (kind == "void") & (kind.shift() == "admit"),
+        "stray": (kind == "admit") & (fate == "void"),
     }
     lines = lines.with_columns(**{name: value.over("rank") for name, value in derived.items()})
     return {rank: part for (rank,), part in lines.partition_by("rank", as_dict=True).items() if rank}

@@ -1,5 +1,6 @@
 """The usage figures of batch lines, which show a fault long before the idle check does."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import polars as pl
@@ -24,6 +25,7 @@ def check_usage(boot: Boot, tally: Tally) -> None:
     for group in boot.groups:
         if group.stages > 1 and not boot.lossy and not boot.traced:
             _parting(group, tally)
+            tally.findings += _decoding_apart(group) if not tally.findings else ()
 
 
 def _undated(boot: Boot, finding: Finding) -> bool:
@@ -103,6 +105,33 @@ def _parting(group: Group, tally: Tally) -> None:
             )
             tally.findings.append(found)
             return
+
+
+def _decoding_apart(group: Group) -> Iterator[Finding]:
+    """Stages print their Nth decode line at the same batch, so it has the same number of requests."""
+    boot = group.boot
+    lines = group.only(boot.by_rank(["decode"], "running"))
+    stages = {axes(rank).get("PP"): rank for rank in reversed(lines)}
+    if len(stages) < 2 or boot.has("extent", "admit", "cutover") or not boot.from_start.issuperset(lines):
+        return
+    length = min(lines[rank].height for rank in stages.values())
+    sizes = pl.DataFrame({rank: lines[rank]["running"].head(length) for rank in in_order(stages.values())})
+    apart = (sizes.max_horizontal() != sizes.min_horizontal()).arg_true()
+    if len(apart) >= STEADY:
+        running = sizes.row(apart[0], named=True)
+        rows = {rank: lines[rank]["row"][apart[0]] for rank in running}
+        yield boot.finding(
+            "divergence",
+            min(rows.values()),
+            f"From here on the stages decode different numbers of requests, in {counted(len(apart), 'line')}.",
+            [("parts", row) for row in rows.values()],
+            anchors=rows,
+            detail="rid",
+            certainty=SUSPECTED,
+            blind_spot="Decode lines have no counter, so a lost line looks the same; `kvforensics record` has one.",
+            ranks=tuple(rows),
+            groups=camps(running),
+        )
 
 
 def _parts(group: Group, kind: str, pool: str, stage: int | None) -> tuple[int, int, int] | None:

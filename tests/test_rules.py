@@ -298,3 +298,46 @@ def test_a_request_queued_on_followers_only_comes_before_the_split(analyze):
     agreed = [line for n in range(2, 9) for line in launched("PP0,PP1", n, "a", start=8 * n)]
     text = log(*launched("PP0,PP1", 1, "a"), probe, *agreed, *launched("PP0", 9, "b"), *launched("PP1", 9, "c"))
     assert [(f.rids[0], f.caused_by) for f in analyze(text).findings] == [("HEALTH_C", None), ("b" * 8, 0)]
+
+
+@pytest.mark.parametrize(("wait", "found"), [(5, []), (130, [("missing_batch", "suspected")])])
+def test_a_rank_that_never_plans_the_first_batch(wait, found, analyze):
+    lines = [f"TP0,TP1 | {BOOT}", f"TP0 | {extent(1, ('a', 0, 8))}", f"TP0,TP1 +{wait} | still here"]
+    assert details(analyze(log(*lines))) == found
+
+
+@pytest.mark.parametrize(("theirs", "verdict"), [("a", "inconclusive"), ("b", "defect")])
+def test_probes_on_the_first_stage_are_no_split(theirs, verdict, analyze):
+    ours = (f"PP0 | {extent(n, (rid, 0, 8))}" for n, rid in enumerate("pqa", 1))
+    assert analyze(log(f"PP0,PP1 | {BOOT}", *ours, f"PP1 | {extent(1, (theirs, 0, 8))}")).verdict == verdict
+
+
+@pytest.mark.parametrize("voided", [True, False])
+def test_a_launched_pass_that_was_voided_just_before_the_end_is_no_split(voided, analyze):
+    void = ["PP0 | #791b PP-ADMISSION void output on slot 0: parked=zzzzzzzz"] * voided
+    lines = [*launched("PP0,PP1", 1, "a"), *launched("PP0", 2, "z"), *void, *launched("PP0", 3, "y")]
+    assert details(analyze(log(*lines, *launched("PP1", 2, "y")))) == ([] if voided else [("rid", "proven")])
+
+
+def census(walked=50, protected=0):
+    counts = f"tracked_evictable=50 recomputed_evictable={walked} tracked_protected={protected}"
+    return f"TP0 | TREE CENSUS nodes=2 | FULL: {counts} recomputed_protected={protected} | held=[]"
+
+
+SHORT_ROW = "pool memory leak detected! [full] total=100, available={}, evictable=50, withheld=0"
+
+
+@pytest.mark.parametrize(("walked", "certainty"), [(50, "proven"), (90, "suspected")])
+def test_tokens_that_the_census_finds_in_the_tree_are_no_proven_leak(walked, certainty, analyze):
+    assert kinds(analyze(log(census(walked), f"TP0 | {SHORT_ROW.format(10)}"))) == [("leak", certainty)]
+
+
+@pytest.mark.parametrize(("later", "surplus"), [(0, True), (100, False)])
+def test_a_census_counts_for_its_own_check_alone(later, surplus, analyze):
+    found = kinds(analyze(log(census(protected=40), f"TP0 +{later} | {SHORT_ROW.format(50)}")))
+    assert (("surplus", "proven") in found) == surplus
+
+
+def test_a_census_with_no_message_is_not_clean(analyze):
+    agreed = f"TP0,TP1 | {extent(1, ('a', 0, 8))}"
+    assert (analyze(log(agreed)).verdict, analyze(log(agreed, census())).verdict) == ("clean", "inconclusive")

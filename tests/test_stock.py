@@ -1,7 +1,7 @@
 """Stock SGLang: leak arithmetic, failed allocations and crash triage."""
 
 import pytest
-from support import extent, log, prefill, raises
+from support import BOOT, extent, gist, log, prefill, raises
 
 import kvforensics
 
@@ -160,3 +160,40 @@ def test_the_origin_may_be_in_another_nodes_file(write):
     analysis = kvforensics.analyze(files)
     assert (analysis.crash.origin, analysis.crash.victims) == (("TP0",), ("TP1",))
     assert "kvforensics record" in analysis.coverage.blind_spots[0]
+
+
+SERVED = (f"PP0,PP1 | {BOOT}", f"PP0,PP1 | {prefill(5)}")
+NCCL = "[rank1]:[E904 21:00:01.7 ProcessGroupNCCL.cpp:1] [PG ID 2 PG GUID 3 Rank 1] Process group watchdog thread "
+NCCL += "terminated with exception: CUDA error: an illegal memory access was encountered"
+UNHEALTHY = [" +40 | Health check failed. Server couldn't get a response from detokenizer for last 20 seconds."] * 3
+ENDINGS = {
+    "a kernel fault in NCCL's thread": ([NCCL, *raises("PP0 +2", "RuntimeError: Connection closed by peer")],
+                                        ("exception", ())),
+    "and in its rank": ([NCCL, *raises("PP1", "RuntimeError: CUDA error: an illegal access")], ("exception", ("PP1",))),
+    "a ROCm fault": (["Memory access fault by GPU node-2 (Agent handle: 0x55)"], ("exception", ())),
+    "a dead link": (raises("PP1", "RuntimeError: [pair.cc:538] Read error [n1]:3: Connection timed out"),
+                    ("peer_lost", ())),
+    "failing health checks": (UNHEALTHY, ("hang", ())),
+    "one failed check": (UNHEALTHY[:1], None),
+    "checks fail, then a batch": ([*UNHEALTHY, f"PP0,PP1 +1 | {prefill(6)}"], None),
+    "checks fail, then no more": ([*UNHEALTHY, " +900 | INFO: GET /health 200"], None),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_endings_with_no_pool_check(ending, analyze):
+    lines, crash = ENDINGS[ending]
+    assert gist(analyze(log(*SERVED, *lines)))[2] == crash
+
+
+@pytest.mark.parametrize(("theirs", "found"), [(3, []), (2, [("rid", "suspected")])])
+def test_stages_that_decode_different_batches_are_suspected(theirs, found, analyze):
+    decode = "Decode batch, #running-req: {}, #token: 50, token usage: 0.1, #queue-req: 0".format
+    analysis = analyze(log(*SERVED, *[f"PP0 | {decode(3)}", f"PP1 | {decode(theirs)}"] * 6))
+    assert [(f.detail, f.certainty) for f in analysis.findings] == found
+
+
+def test_greps_separator_is_a_cut(analyze):
+    before, after = (*SERVED, f"PP0 | {prefill(20)}"), (f"PP0,PP1 | {prefill(50)}",)
+    assert analyze(log(*before, *after)).verdict == "defect"
+    assert analyze(log(*before, "--", *after)).findings == ()

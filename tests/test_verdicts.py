@@ -98,8 +98,11 @@ def test_a_crash_is_called_a_consequence_only_of_what_it_reports(rank, follows, 
     assert screen.startswith("FAILED RELEASE") and ("is a consequence" in screen) == follows
 
 
-def test_diff_does_not_say_agree_of_ranks_that_print_nothing(write):
-    result = run("diff", write(log(f"TP0,TP1 | {BOOT}", f"TP0 | {prefill(5)}")))
+@pytest.mark.parametrize(
+    "lines", [[f"TP0,TP1 | {BOOT}", f"TP0 | {prefill(5)}"], [f"PP0 | {prefill(5)}", f"PP1 | {prefill(9)}"]]
+)
+def test_diff_does_not_say_agree_of_ranks_that_were_not_compared(lines, write):
+    result = run("diff", write(log(*lines)))
     assert (result.returncode, result.stdout.startswith("NOT COMPARED")) == (0, True)
 
 

@@ -80,7 +80,7 @@ def show_diff(diff: Diff) -> None:
     if real:
         page.heading("DIFFERENT", f"{counted(real, 'real difference')} at {diff.at}", "red")
     elif not diff.compared:
-        page.heading("NOT COMPARED", "no two ranks that must agree print their steps", "yellow")
+        page.heading("NOT COMPARED", "the log has no steps by which two ranks line up", "yellow")
     else:
         page.heading("AGREE", f"no real difference between {counted(len(views), 'rank')} at {diff.at}", "green")
     page.gap()

@@ -164,8 +164,6 @@ def headline(analysis: Analysis) -> tuple[str, str]:
         return "CRASH", crash_subject(analysis.crash)
     if analysis.verdict == "clean":
         return "CLEAN", "nothing is wrong in what this log shows"
-    if analysis.coverage.operations:
-        return "INCONCLUSIVE", "the log does not explain the server's own counters"
-    if analysis.coverage.steps_compared:
-        return "INCONCLUSIVE", "the ranks differ where the log cannot line them up"
+    if analysis.coverage.operations or analysis.coverage.steps_compared:
+        return "INCONCLUSIVE", "the log leaves something unexplained; see the blind spots"
     return "INCONCLUSIVE", "this log holds nothing to check"
