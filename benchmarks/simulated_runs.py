@@ -20,7 +20,7 @@ OUTCOMES = ("proven", "suspected", "invisible", "last_step", "missed")
 def main(healthy=10_000, planted=100, first=0):
     wrong = 0
     with multiprocessing.get_context("spawn").Pool() as pool:
-        for cutting in (False, True) if healthy else ():
+        for cutting in (True, False) if healthy else ():
             claims = pool.starmap(judge_healthy, product(range(first, first + healthy), [cutting]), 50)
             counts = ", ".join(f"{claims.count(claim)} {claim}" for claim in ("proven", "suspected", "crash"))
             seeds = {seed: claim for seed, claim in enumerate(claims, first) if claim}

@@ -61,7 +61,8 @@ def _launches(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure
 
     def after_a_void(at: dict[str, int], agreed: int) -> bool:
         around = (_around(lines[rank], row) for rank, row in comparison.rows(at).items())
-        return (cut and not agreed) or (boot.has("void") and any((part["kind"] == "void").any() for part in around))
+        newcomer = cut and not min(agreed, *at.values())
+        return newcomer or (boot.has("void") and any((part["kind"] == "void").any() for part in around))
 
     result = comparison.run(tally, after_a_void)
     if not result.split:
@@ -119,10 +120,11 @@ def _plans(group: Group, lines: dict[str, pl.DataFrame], failed: list[Failure], 
     behind_throttle = max(boot.events["step"][row] for row in rows.values()) > THROTTLE_FROM
     if uncounted and behind_throttle and (max(discards) or boot.has("void", "cutover")):
         return None
-    if uncounted and not boot.from_start.issuperset(lines) and result.compared < RUN:
+    in_line = min(result.compared, *result.split.values())  # peers that agree say nothing of a newcomer's offset
+    if uncounted and not boot.from_start.issuperset(lines) and in_line < RUN:
         if boot.has("void") or max(discards) or not is_one_batch([members(boot.event(row)) for row in rows.values()]):
             return _unless_cut_short(comparison, result)
-        return comparison.split(result, None if result.compared else VOID_BLIND_SPOT)
+        return comparison.split(result, None if in_line else VOID_BLIND_SPOT)
     piped = any(part["piped"][-1] and part["row"][-1] == rows.get(rank) for rank, part in lines.items())
     return None if piped and not _lived_on(comparison, rows) else comparison.split(result)
 

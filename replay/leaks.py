@@ -176,7 +176,11 @@ def _released_elsewhere(group: Group, trails: dict[str, Trail]) -> Iterator[Find
         for twins, lacking in unmatched(group, own, STATION_CUT):
             first, have = twins[0], {event["rank"]: event["row"] for event in twins}
             here = first[clock] or 0
-            for rank in (rank for rank in lacking if _would_have(group, rank, trails.get(rank), here)):
+            # A request's buffers are released just after its slot, so that line shows the trail to be on.
+            closing = (e for e in families.get((True, epoch), ()) if not buffers and e["rid"] == first["rid"])
+            closed = {e["rank"] for e in closing if e[clock] == first[clock]}
+            overdue = (r for r in lacking if r in closed or _would_have(group, r, trails.get(r), here))
+            for rank in overdue:
                 anchor, trail = row_at(group, rank, here + 1), trails[rank]
                 anchor = min([anchor, *(row - 1 for row in resets[rank][epoch:] if counted)])
                 earlier = (e for e in releases if (e["rank"], e["rid"]) == (rank, first["rid"]) and e["row"] <= anchor)

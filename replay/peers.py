@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from datetime import datetime
+from itertools import takewhile
 from typing import Any
 
 import polars as pl
@@ -63,6 +64,9 @@ def unmatched(group: Group, events: list[Event], cut: int) -> Iterator[tuple[lis
                 continue
             here, have = twins[0][clock], {event["rank"] for event in twins}
             lacking = [rank for rank in group.ranks if rank not in have and _had_begun(group, rank, here)]
+            # After a cut, a rank's repeated lines may have been paired one too early.
+            near = {e["rank"] for other in alike for e in other if abs((e[clock] or 0) - (here or 0)) <= apart}
+            lacking = [rank for rank in lacking if rank in boot.from_start or rank not in near]
             if lacking and not boot.lossy and not boot.elisions:
                 yield twins, lacking
 
@@ -163,17 +167,10 @@ def _residents(group: Group, tally: Tally) -> list[Finding]:
     """A cutover is collective, so the lines of one are those of one direction, step and minute."""
     cutovers: list[list[Event]] = []
     for event in sorted(_of(group, "residents"), key=lambda event: event["time"] or datetime.min):
-        home = next(
-            (
-                lines
-                for lines in cutovers[-4:]
-                if lines[0]["name"] == event["name"]
-                and all(other["rank"] != event["rank"] for other in lines)
-                and seconds(lines[0]["time"], event["time"]) < group.lag
-                and _same_place(group, lines[0], event)
-            ),
-            None,
-        )
+        # A rank's line belongs to a later cutover than its line before, even if an earlier one was cut off.
+        ahead = takewhile(lambda lines: all(e["rank"] != event["rank"] for e in lines), reversed(cutovers[-4:]))  # noqa: B023
+        homes = [lines for lines in ahead if _same_cutover(group, lines[0], event)]
+        home = homes[-1] if homes else None
         if home is None:
             cutovers.append(home := [])
         home.append(event)
@@ -182,7 +179,9 @@ def _residents(group: Group, tally: Tally) -> list[Finding]:
     return next(filter(None, found), [])
 
 
-def _same_place(group: Group, a: Event, b: Event) -> bool:
+def _same_cutover(group: Group, a: Event, b: Event) -> bool:
+    if a["name"] != b["name"] or seconds(a["time"], b["time"]) >= group.lag:
+        return False
     if group.boot.from_start.issuperset((a["rank"], b["rank"])):
         return True
     return None not in (a["step"], b["step"]) and bool(a["step"] == b["step"])

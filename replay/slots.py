@@ -119,6 +119,7 @@ def _conflict(boot: Boot, conflict: Conflict) -> Finding:
             doubt = None if victim.seen > row and victim.tracked and is_unique(victim.owner) else doubt
     else:
         other = "the tree named it as a node's state" if second.owner == TREE else f"request {second.owner} got it too"
+        other = "it got it as a buffer too" if second.owner == first.owner else other
         outcome = "used it again afterwards" if conflict.proof is not None else "printed no release"
         summary = f"Request {first.owner} held the slot when {other}, and {outcome}. The two read and write one state."
         cited = [("drawn", first.since), ("tree names" if second.owner == TREE else "drawn again", row)]

@@ -173,18 +173,16 @@ class Boot:
         """The ranks whose every line since the boot is in the log."""
         if self.lossy or self.elisions:
             return frozenset()
-        booted = self.select(BOOT_LINES, "file", "row").group_by("file").agg(pl.col("row").min())
-        files = set(booted["file"])
-        return frozenset(
-            rank
-            for rank, span in self.spans.items()
-            if span.first_step == 1 and self.has("extent")
-            if span.first_forward in (None, 0)
-        ) | frozenset(
-            rank
-            for rank, span in self.spans.items()
-            if self.events["file"][span.first] in files and (span.first_step is None or not self.has("extent"))
-        )
+        files = set(self.select(BOOT_LINES, "file")["file"])
+
+        def is_whole(span: Span) -> bool:
+            booted = self.events["file"][span.first] in files
+            if span.first_step is None or not self.has("extent"):
+                return booted
+            # A server that begins in the TP layout has run batches by its first ADMIT.
+            return span.first_step == 1 and (span.first_forward in (None, 0) or (booted and self.has("cutover")))
+
+        return frozenset(rank for rank, span in self.spans.items() if is_whole(span))
 
     @cached_property
     def groups(self) -> list["Group"]:

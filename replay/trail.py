@@ -276,7 +276,8 @@ class Trail:
         tenancy.tracked = self._rollbacks < ROLLBACK_WARNINGS or station in ("first_state", "donate", "alloc_cow")
         holder = self.last.get(slot)
         if holder is not None and holder.until is None:
-            redrawn = holder.owner == owner and is_unique(owner)
+            doubled = holder.role == ACTIVE and station == "donate"  # a request's active slot as its new buffer
+            redrawn = holder.owner == owner and is_unique(owner) and not doubled
             if holder.role in (ACTIVE, BUFFER) and not redrawn and self.would_print(holder):
                 holder.rival = holder.rival or tenancy
             else:

@@ -24,6 +24,7 @@ TRAILS = {
     "the first holder was moved": (["alloc a 7", "alloc b 7", "free a 3"], []),
     "its 2nd free is hidden": (["alloc a 3", "free a 3", "alloc a 7", "alloc b 7", "free b 7", "relinquish a 7"], []),
     "a twin spent the key": (["alloc pdflip-24-10 3", "free pdflip-24-10 3", "alloc pdflip-24-10 7", "alloc b 7"], []),
+    "its own slot as its buffer": (["alloc a 7", "alloc_pingpong a 5", "donate a 5 new=7", "free a 7"], ALIAS),
     "an eviction is silent": (["alloc a 7", "relinquish a 7", "alloc b 7", "free b 7"], []),
     "a provisional slot may go in silence": (["alloc_cow a 7", "alloc b 7", "free b 7", "first_state a 7"], []),
     "a batch was rolled back": (["alloc a 7", "mamba state slot pool exhausted occurrence=1", "alloc b 7"], []),

@@ -10,8 +10,9 @@ from kvforensics.output import export
 
 # Healthy runs in which a cut, a void or a silent rollback looks like a fault.
 HARD_SEEDS = (16, 54, 70, 108, 186, 210, 225, 269, 300, 690, 1240, 1883, 3689, 5174, 5619, 6157, 8308)
+HARD_SEEDS += (11593, 14933, 17917, 18700)
 # Faults whose only sign is a station line that one rank lacks or adds.
-HARD_FAULTS = {"skipped_free_one": (18, 22, 52, 95), "health_probe": (65, 88), "cached_slot_freed": (63,)}
+HARD_FAULTS = {"skipped_free_one": (18, 22, 52, 95, 10041, 10067), "health_probe": (65, 88), "cached_slot_freed": (63,)}
 
 
 @pytest.mark.parametrize("cutting", [False, True])
