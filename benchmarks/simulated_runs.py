@@ -17,7 +17,7 @@ from soundness import judge_fault, judge_healthy, judge_replay
 OUTCOMES = ("proven", "suspected", "invisible", "last_step", "missed")
 
 
-def main(healthy=10_000, planted=100, first=0):
+def main(healthy=10_000, planted=100, first=20_000):
     wrong = 0
     with multiprocessing.get_context("spawn").Pool() as pool:
         for cutting in (True, False) if healthy else ():

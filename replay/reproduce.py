@@ -72,7 +72,10 @@ def reproduce(case: Case, make: Callable[[], Engine], until: Mapping[str, int] |
         reached = until is None or all(until.get(rank, -1) >= row for rank, row in anchors.items())
         reproduced, shown = _split(boot, finding, make(), observed, runs) if reached else (False, [])
     elif finding and _is_followed(boot, finding) and any(run.operations for run in runs):
-        shows = [_shows(finding, observed[rank]) for rank in finding.ranks if rank in observed]
+        # A leak's other ranks may have lost the same slot with no line for its draw.
+        drew = {cited.rank for cited in finding.evidence if cited.role == "drawn" and finding.kind == "leak"}
+        ranks = [rank for rank in finding.ranks if rank in observed and (rank in drew or not drew)]
+        shows = [_shows(finding, observed[rank]) for rank in ranks]
         reproduced = all(shows) if shows else None
     compared = any(run.figures for run in runs) and (boot.traced or reproduced is not None)
     return Outcome(reproduced, not any(run.mismatches for run in runs) if compared else None, first_bad, shown, runs)

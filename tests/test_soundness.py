@@ -27,6 +27,10 @@ def test_a_fault_is_found_and_never_wrongly_blamed(fault):
     assert sum(outcome in ("proven", "suspected") for outcome in outcomes) >= 3
 
 
+def test_a_request_that_holds_one_slot_twice_is_rightly_named():
+    assert judge_fault(20049, "double_free") == "proven"
+
+
 @pytest.mark.parametrize("fault", HARD_FAULTS)
 def test_a_fault_with_a_faint_sign_is_suspected(fault):
     assert {judge_fault(seed, fault) for seed in HARD_FAULTS[fault]} == {"suspected"}
@@ -44,6 +48,6 @@ def test_the_result_depends_on_nothing_but_the_lines(seed, fault, write, tmp_pat
     assert gist(kvforensics.analyze(write(simulated.text(shuffle=seed), "shuffled.log"))) == gist(analysis)
 
 
-@pytest.mark.parametrize(("seed", "fault"), list(enumerate([None, *FAULTS])))
+@pytest.mark.parametrize(("seed", "fault"), [*enumerate([None, *FAULTS]), (20096, "pingpong_lost")])
 def test_the_engine_agrees_with_the_ledger(seed, fault):
     assert judge_replay(seed, fault)

@@ -208,6 +208,7 @@ class Rank:
     def note_overlap(self, slot, *drawer):
         rids = [*self.holders(slot), *drawer]
         nodes = [node.name for node in self.tree.on_device() if node.slot == slot]
+        self.bad_rids.update(req.rid for req in self.requests.values() if req.slots.count(slot) > 1)
         for pair in combinations(sorted({*rids, *nodes}), 2):
             if (slot, *pair) not in self.overlaps:
                 self.overlaps.add((slot, *pair))
