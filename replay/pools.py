@@ -157,7 +157,7 @@ def _faults(boot: Boot, balance: Balance, record: list[Balance]) -> Iterator[Fin
         # The short form leaves out what is locked, but its set names every slot with no owner.
         lost = short if balance.complete else len(balance.leaked) or short
         what = "with no owner" + f", and {short - lost} more outside the printed terms" * (short > lost)
-        yield finding("leak", lost, what, doubt or _withheld(balance), balance.leaked)
+        yield finding("leak", lost, what, doubt or _withheld(balance) or _sessions(balance, record), balance.leaked)
     protected = balance.terms.get("protected", 0)
     if protected > 0 and event["site"] == "idle" and not boot.settings["host_cache"]:
         known = boot.settings["host_cache"] is False or (alone and not short)
@@ -183,3 +183,13 @@ def _withheld(balance: Balance) -> str | None:
     if len(slots) >= max(4, total // 4) and slots == tuple(range(total - len(slots) + 1, total + 1)):
         return "The slots are exactly the top of the pool, as those withheld by a slot limit are."
     return None
+
+
+def _sessions(balance: Balance, record: list[Balance]) -> str | None:
+    """The short form omits what sessions hold, so a KV row proves a leak only if its own check is seen to fail."""
+    others = [other for other in record if other.event["pool"] != "kv"]
+    if balance.event["pool"] != "kv" or balance.census is None or not any(other.short for other in others):
+        return None
+    if "census=" in balance.event["text"] or any("leaked_full_pages={" in other.event["text"] for other in others):
+        return None
+    return "Another pool explains the failed check, and this row leaves out the tokens that sessions hold."

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
 
 import polars as pl
 
@@ -24,8 +26,9 @@ def check_usage(boot: Boot, tally: Tally) -> None:
         _negative(boot, pool, tally)
     for group in boot.groups:
         if group.stages > 1 and not boot.lossy and not boot.traced:
-            _parting(group, tally)
-            tally.findings += _decoding_apart(group) if not tally.findings else ()
+            _date_by_parting(group, tally)
+            if not tally.findings:
+                tally.findings += islice(chain(_using_apart(group), _decoding_apart(group)), 1)
 
 
 def _undated(boot: Boot, finding: Finding) -> bool:
@@ -66,7 +69,7 @@ def _negative(boot: Boot, pool: str, tally: Tally) -> None:
             tally.findings.append(boot.finding("surplus", row, summary, [("negative", row)], pool=pool, amount=amount))
 
 
-def _parting(group: Group, tally: Tally) -> None:
+def _date_by_parting(group: Group, tally: Tally) -> None:
     """Stages run the same batches, so their usage stays equal until one loses or gains something."""
     boot = group.boot
     reported = [
@@ -81,30 +84,30 @@ def _parting(group: Group, tally: Tally) -> None:
             cited = [("parts", first[0]), ("peer", first[1])]
             dated = _dated(boot, finding, first[0], "where this stage's usage parts from its peers' for good", cited)
             tally.findings[tally.findings.index(finding)] = dated
+
+
+def _apart(boot: Boot, cited: list[tuple[str, int]], summary: str, doubt: str, **facts: Any) -> Finding:
+    """A suspected divergence of the cited lines' ranks, from the first of them."""
+    rows = {boot.events["rank"][row]: row for _, row in cited}
+    facts |= {"anchors": rows, "ranks": in_order(rows), "certainty": SUSPECTED, "blind_spot": doubt}
+    return boot.finding("divergence", cited[0][1], summary, cited, **facts)
+
+
+def _using_apart(group: Group) -> Iterator[Finding]:
+    """With equal pools and no host cache, a steady difference in usage has no healthy cause."""
+    boot = group.boot
     sizes = {event["total"] for event in boot.of("pool_size") if event["name"] == "final"}
-    if tally.findings or boot.settings["host_cache"] is not False or len(sizes) != 1 or boot.has("extent"):
+    if boot.settings["host_cache"] is not False or len(sizes) != 1 or boot.has("extent"):
         return
     for stage in sorted({axes(rank).get("PP", 0) for rank in group.ranks}):
         if (parting := _parts(group, "decode", "kv", stage)) and parting[2] >= STEADY:
             own, peer = map(boot.event, parting[:2])
-            rows = {event["rank"]: event["row"] for event in (own, peer)}
             amount = abs(own["tokens"] - peer["tokens"])
-            found = boot.finding(
-                "divergence",
-                own["row"],
-                f"From here on the stages' usage differs by {counted(amount, 'token')} on the same batches.",
-                [("parts", own["row"]), ("peer", peer["row"])],
-                anchors=rows,
-                detail="ledger",
-                certainty=SUSPECTED,
-                blind_spot="No idle check followed to say which stage is off; `kvforensics record` would.",
-                ranks=in_order(rows),
-                groups=camps(rows),
-                pool="kv",
-                amount=amount,
-            )
-            tally.findings.append(found)
-            return
+            summary = f"From here on the stages' usage differs by {counted(amount, 'token')} on the same batches."
+            doubt = "No idle check followed to say which stage is off; `kvforensics record` would."
+            groups = camps({event["rank"]: event["row"] for event in (own, peer)})
+            cited = [("parts", own["row"]), ("peer", peer["row"])]
+            yield _apart(boot, cited, summary, doubt, detail="ledger", groups=groups, pool="kv", amount=amount)
 
 
 def _decoding_apart(group: Group) -> Iterator[Finding]:
@@ -119,19 +122,10 @@ def _decoding_apart(group: Group) -> Iterator[Finding]:
     apart = (sizes.max_horizontal() != sizes.min_horizontal()).arg_true()
     if len(apart) >= STEADY:
         running = sizes.row(apart[0], named=True)
-        rows = {rank: lines[rank]["row"][apart[0]] for rank in running}
-        yield boot.finding(
-            "divergence",
-            min(rows.values()),
-            f"From here on the stages decode different numbers of requests, in {counted(len(apart), 'line')}.",
-            [("parts", row) for row in rows.values()],
-            anchors=rows,
-            detail="rid",
-            certainty=SUSPECTED,
-            blind_spot="Decode lines have no counter, so a lost line looks the same; `kvforensics record` has one.",
-            ranks=tuple(rows),
-            groups=camps(running),
-        )
+        cited = sorted(("parts", lines[rank]["row"][apart[0]]) for rank in running)
+        summary = f"From here on the stages decode different numbers of requests, in {counted(len(apart), 'line')}."
+        doubt = "Decode lines have no counter, so a lost line looks the same; `kvforensics record` has one."
+        yield _apart(boot, cited, summary, doubt, detail="rid", groups=camps(running))
 
 
 def _parts(group: Group, kind: str, pool: str, stage: int | None) -> tuple[int, int, int] | None:

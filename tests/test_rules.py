@@ -342,3 +342,11 @@ def test_a_census_counts_for_its_own_check_alone(later, surplus, analyze):
 def test_a_census_with_no_message_is_not_clean(analyze):
     agreed = f"TP0,TP1 | {extent(1, ('a', 0, 8))}"
     assert (analyze(log(agreed)).verdict, analyze(log(agreed, census())).verdict) == ("clean", "inconclusive")
+
+
+@pytest.mark.parametrize(("pages", "certainty"), [("None", "suspected"), ("{3, 4}", "proven")])
+def test_a_short_kv_row_beside_another_leak_may_be_sessions(pages, certainty, analyze):
+    mamba = "[mamba] total=9, available=8, evictable=0, withheld=0, "
+    mamba += f"leaked_full_pages={pages}, leaked_mamba_pages={{7}}"
+    found = analyze(log(census(), f"TP0 | {SHORT_ROW.format(48)}", mamba)).findings
+    assert {f.pool: f.certainty for f in found} == {"kv": certainty, "mamba": "proven"}
