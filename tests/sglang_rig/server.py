@@ -25,6 +25,7 @@ import triggers
 from triggers import post
 
 SITE = Path(__file__).parent / "site"
+CHECKOUT = Path(__file__).resolve().parents[2]  # which need not be the one that is installed
 FLAGS = (
     f"--host 127.0.0.1 --admin-api-key {triggers.ADMIN_KEY} --device cpu --attention-backend torch_native "
     "--load-format dummy "
@@ -128,7 +129,7 @@ def environment(folder, spec):
     (info / "entry_points.txt").write_text("[sglang.srt.plugins]\n" + "".join(f"{n} = {n}:install\n" for n in wanted))
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     return inherited | {
-        "PYTHONPATH": f"{SITE}:{info.parent}:{folder}:{sys.prefix}/old/{spec.release}",
+        "PYTHONPATH": f"{SITE}:{info.parent}:{folder}:{sys.prefix}/old/{spec.release}:{CHECKOUT}",
         "HOME": str(folder),
         "HF_HUB_OFFLINE": "1",
         "HOST_IP": "127.0.0.1",
