@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SGLANG ?= 0.5.14 0.5.23 1.0.1
-BENCH ?= speed soundness replay recorder
+BENCH ?= speed traces soundness replay recorder
 RIG_ENV := PYTHONPATH=tests/sglang_rig/site:tests/sglang_rig TRITON_INTERPRET=1 PYTHONDONTWRITEBYTECODE=
 NEWEST := .venv-sglang/$(lastword $(SGLANG))
 
@@ -52,6 +52,7 @@ bench: setup $(if $(filter replay recorder,$(BENCH)),$(NEWEST)/.ready)
 		case $$name in \
 			replay|recorder) $(RIG_ENV) $(NEWEST)/bin/python benchmarks/$${name}_speed.py ;; \
 			speed) $(BIN)/python benchmarks/analysis_speed.py ;; \
+			traces) PYTHONPATH=tests $(BIN)/python benchmarks/trace_speed.py ;; \
 			*) PYTHONPATH=tests $(BIN)/python benchmarks/simulated_runs.py ;; \
 		esac || exit; \
 	done

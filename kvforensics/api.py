@@ -16,6 +16,7 @@ from kvforensics.replay.findings import Analysis
 from kvforensics.replay.plain import with_strings
 
 from .conclusion import conclude
+from .folding.reading import NO_FOCUS, Focus
 from .histories import History, check_subject, find_history
 from .when import locate
 
@@ -26,8 +27,8 @@ __all__ = ["History", "InputError", "analyze", "diff", "history", "read_events",
 Logs = StrPath | Iterable[StrPath] | pl.DataFrame
 
 
-def table(logs: Logs, formats: StrPath | None = None) -> pl.DataFrame:
-    return logs if isinstance(logs, pl.DataFrame) else read_events(logs, formats)
+def table(logs: Logs, formats: StrPath | None = None, focus: Focus = NO_FOCUS) -> pl.DataFrame:
+    return logs if isinstance(logs, pl.DataFrame) else read_events(logs, formats, fold=focus.fold)
 
 
 def analyze(logs: Logs, *, boot: int | str | None = None, formats: StrPath | None = None) -> Analysis:
@@ -40,7 +41,7 @@ def diff(
     logs: Logs, at: str | datetime = "end", *, boot: int | str | None = None, formats: StrPath | None = None
 ) -> Diff:
     """The ranks' ledgers at a moment, with each difference marked as lag or real."""
-    events = table(logs, formats)
+    events = table(logs, formats, Focus(when=str(at)))
     case, last_rows = locate(events, open_cases(events, boot), str(at))
     result = diff_at(case.boot, case.findings, case.result.compared, last_rows, str(at))
     return replace(result, differences=with_strings(result.differences))
@@ -61,7 +62,7 @@ def history(
     `whole_lines` reads them again from their files with nothing withheld, so they may hold prompts and keys.
     """
     check_subject(slot, rid, pool)
-    return find_history(table(logs, formats), slot, rid, pool, boot, whole_lines)
+    return find_history(table(logs, formats, Focus(rid=rid)), slot, rid, pool, boot, whole_lines)
 
 
 def reproduce(
@@ -81,4 +82,4 @@ def reproduce(
     from .replaying import Settings, run  # loads torch, which takes longer than most analyses
 
     settings = Settings(device, engine, allocator, page_size, pool_size, sglang_package)
-    return with_strings(run(table(logs, formats), settings, until, boot))
+    return with_strings(run(table(logs, formats, Focus(when=until)), settings, until, boot))

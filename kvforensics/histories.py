@@ -28,6 +28,7 @@ class History:
     rid: str | None
     events: tuple[Evidence, ...]  # `role` is the event's kind or station, or `unparsed`
     examined: int
+    is_partial: bool = False  # a trace has checkpoints in place of some events
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
@@ -69,7 +70,8 @@ def find_history(
     if whole_lines:
         lines = lines.with_columns(text=originals(lines)["message"].fill_null(lines["text"]))
     cited = tuple(Evidence(**line) for line in lines.iter_rows(named=True))
-    return History(slot=slot, rid=rid, events=cited, examined=scope.height)
+    is_partial = scope.select(is_kind(Kind.TRACE_CHECKPOINT).any()).item()
+    return History(slot=slot, rid=rid, events=cited, examined=scope.height, is_partial=is_partial)
 
 
 def last_owners(

@@ -13,6 +13,7 @@ from kvforensics.parsers.formats.kinds import TRACE_KINDS, Kind, is_kind
 from kvforensics.parsers.text.times import NO_DATE
 from kvforensics.replay.analysis import Case
 from kvforensics.replay.model.boot import Boot
+from kvforensics.replay.model.checkpoints import checkpoints, is_restated
 
 FORMS = "a time such as 21:29:28 or 2026-09-04 21:29:28, line:N, FILE:N, step:N, batch:N, first, crash or end"
 TIME = (
@@ -74,7 +75,26 @@ def _on_each_day(typed: re.Match[str], first: date, last: date) -> list[Moment]:
 
 def locate(events: pl.DataFrame, cases: list[Case], when: str) -> Cut:
     """The boot that `when` falls in (of several, the worst), and each rank's last row up to it."""
-    when, worst = when.strip(), cases[0]
+    cut = _locate(events, cases, when.strip())
+    if when.strip() not in ("first", "crash"):
+        _refuse_what_is_left_out(cut, when)
+    return cut
+
+
+def _refuse_what_is_left_out(cut: Cut, when: str) -> None:
+    """A rank's state just before a checkpoint is not its state at a later moment."""
+    boot = cut.case.boot
+    for rank, first_row, last_row in checkpoints(boot):
+        if cut.last_rows.get(rank) == first_row - 1:
+            batch = boot.at(BatchEvent, first_row).n
+            raise InputError(
+                f"{when} falls in a part of the trace of {rank} that is left out; it resumes at "
+                f"{boot.event(last_row).time:%H:%M:%S}, with batch:{batch}"
+            )
+
+
+def _locate(events: pl.DataFrame, cases: list[Case], when: str) -> Cut:
+    worst = cases[0]
     if when == "end":
         return Cut(worst, _last_rows(worst.boot, pl.lit(True)))
     if when == "first":
@@ -94,7 +114,7 @@ def locate(events: pl.DataFrame, cases: list[Case], when: str) -> Cut:
 
 
 def _last_rows(boot: Boot, wanted: pl.Expr) -> dict[str, int]:
-    rows = boot.events.select("rank", "row", "file", wanted=wanted)
+    rows = boot.events.select("rank", "row", "file", wanted=wanted & ~is_restated(boot))
     if boot.traced:  # a rank's ledger and steps follow its trace, not its lines in the server's log
         traces = boot.select(TRACE_KINDS, "file")["file"].unique()
         rows = rows.filter(pl.col("file").is_in(traces.implode()))

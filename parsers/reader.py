@@ -1,7 +1,7 @@
 """Paths to the event table."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +15,8 @@ from .extract import Extractor, copy_strings
 from .formats.columns import DEATH_ELSEWHERE, conform, note
 from .formats.kinds import Kind, is_kind
 from .formats.table import load_formats
-from .formats.trace import TRACE_VERSION
+from .packed.records import VERSION, Record
+from .packed.traces import PackedTrace, is_packed
 from .recognition import first_death, is_sglangs
 from .records import attach
 from .repeats import drop_repeats
@@ -34,6 +35,7 @@ from .text.times import fill_dates
 # Extraction has a fixed cost for each format, so it waits for this many lines.
 LOG_BATCH = 25_000
 TRACE_BATCH = 100_000
+Fold = Callable[[list[PackedTrace]], list[Iterator[Record]]]  # chooses what the table holds of each trace
 
 
 class Batch(NamedTuple):
@@ -62,12 +64,14 @@ def read_events(
     *,
     on_read: Callable[[int], None] | None = None,
     chunk_bytes: int = CHUNK_BYTES,
+    fold: Fold | None = None,
 ) -> pl.DataFrame:
     """The event table of logs, traces and stored tables. `on_read` is told of the bytes as they are read."""
     extractor = Extractor(load_formats(formats))
     if isinstance(paths, str) or not isinstance(paths, Iterable):
         paths = [paths]
-    pieces, tables = [], []
+    parts: list[Piece | PackedTrace] = []
+    tables: list[pl.DataFrame] = []
     refusals: list[Refusal] = []
     for source in find_sources(paths):
         source.on_read = on_read
@@ -75,7 +79,8 @@ def read_events(
             if source.is_table():
                 tables.append(conform(read_table(source.path)))
             else:
-                pieces += _read_pieces(source, extractor, chunk_bytes, refusals)
+                parts += _read_parts(source, extractor, chunk_bytes, refusals)
+    pieces = _unpacked(parts, fold, extractor, refusals)
     logs, notes = [], []
     for rotation in rotations(pieces):
         with _refusing(rotation[-1].scan.source, refusals):
@@ -103,13 +108,44 @@ def _refusing(source: Source, refusals: list[Refusal]) -> Iterator[None]:
         refusals.append(Refusal(source.name, str(error), is_unread=source.refusal is not None))
 
 
-def _read_pieces(source: Source, extractor: Extractor, chunk_bytes: int, refusals: list[Refusal]) -> list[Piece]:
+def _read_parts(
+    source: Source, extractor: Extractor, chunk_bytes: int, refusals: list[Refusal]
+) -> list[Piece | PackedTrace]:
     """One for a file. For a bundle, one for each member, in the order that they would have in a folder."""
-    pieces = []
+    parts: dict[str, Piece | PackedTrace] = {}
     for file in opened(source):
         with _refusing(file, refusals):
-            pieces.append(_read_piece(Scan(file, extractor.starts_record, chunk_bytes), extractor))
-    return sorted(pieces, key=lambda piece: piece.scan.source.name)
+            if is_packed(file):
+                parts[file.name] = PackedTrace(file)
+            else:
+                parts[file.name] = _read_piece(Scan(file, extractor.starts_record, chunk_bytes), extractor)
+    return [parts[name] for name in sorted(parts)]
+
+
+def _unpacked(
+    parts: list[Piece | PackedTrace], fold: Fold | None, extractor: Extractor, refusals: list[Refusal]
+) -> list[Piece]:
+    """Packed traces are read last, since what is kept of one depends on its peers."""
+    traces = [part for part in parts if isinstance(part, PackedTrace)]
+    records = dict(zip(traces, fold(traces) if fold else map(PackedTrace.all_records, traces), strict=True))
+    pieces = []
+    for part in parts:
+        if isinstance(part, Piece):
+            pieces.append(part)
+            continue
+        with closing(part), _refusing(part.source, refusals):
+            scan = Scan(part.as_text(records[part]), extractor.starts_record)
+            pieces.append(_numbered_by_seq(_read_piece(scan, extractor)))
+    return pieces
+
+
+def _numbered_by_seq(piece: Piece) -> Piece:
+    """So an event has one line number, however much of its trace is kept."""
+    if piece.events is None or "seq" not in piece.events:
+        return piece
+    events = piece.events.with_columns(line=pl.col("seq").forward_fill().fill_null(1))
+    piece.scan.lines = events.select(pl.col("line").max()).item()
+    return Piece(piece.scan, events)
 
 
 def _read_piece(scan: Scan, extractor: Extractor) -> Piece:
@@ -174,7 +210,7 @@ def _refuse_newer_trace(events: pl.DataFrame, source: Source) -> None:
     if "count" not in events:
         return
     versions = events.select(pl.col("count").filter(is_kind(Kind.TRACE_BEGIN)))["count"]
-    if (versions > TRACE_VERSION).any():
+    if (versions > VERSION).any():
         raise InputError(f"{source.name} is a trace of version {versions[0]}; upgrade kvforensics to read it")
 
 

@@ -32,7 +32,8 @@ def drop_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, int]:
 
 
 def _of_a_trace(events: pl.DataFrame) -> pl.Series:
-    if (events["seq"].diff() > 0).all():
+    restates_lines = events.select(is_kind(Kind.TRACE_CHECKPOINT).any()).item()
+    if restates_lines or (events["seq"].diff() > 0).all():
         return pl.Series(dtype=pl.UInt32)
     is_repeat = pl.col("seq").is_not_null() & ~pl.struct("rank", "time", "seq").is_first_distinct()
     return events.select(is_repeat).to_series().arg_true()

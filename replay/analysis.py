@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import polars as pl
 
 from kvforensics.parsers.errors import InputError
-from kvforensics.parsers.formats.columns import DEATH_ELSEWHERE
+from kvforensics.parsers.formats.columns import DEATH_ELSEWHERE, UNEXAMINED
 from kvforensics.parsers.formats.kinds import NOT_EVENTS, SERVING, Kind, is_kind, one_of
 from kvforensics.parsers.formats.signatures import Cause, Manner
 from kvforensics.parsers.frames import take
@@ -119,7 +119,7 @@ def _crash(boot: Boot, findings: Sequence[Finding]) -> Crash | None:
 def open_cases(events: pl.DataFrame, only: int | str | None = None) -> list[Case]:
     """Each boot examined, the worst first."""
     cases = [examine(boot) for boot in open_boots(events, only)]
-    if DEATH_ELSEWHERE in _notes(events)["name"].to_list():
+    if not {DEATH_ELSEWHERE, UNEXAMINED}.isdisjoint(_notes(events)["name"]):
         cases = [case._replace(result=replace(case.result, unexplained=True)) for case in cases]
     return sorted(cases, key=lambda case: case.gravity, reverse=True)
 

@@ -10,6 +10,7 @@ from kvforensics.parsers.formats.kinds import Kind
 from .findings import LOSSES, TOO_MANY, Crash, Finding, FindingKind
 from .merge import MAX_FINDINGS
 from .model.boot import Boot
+from .model.checkpoints import checkpoint_before
 from .model.rids import may_be_same
 from .witnesses import MAY_FOLLOW_A_SPLIT
 
@@ -69,13 +70,16 @@ def _in_order_of_steps(boot: Boot, findings: list[Finding]) -> list[Finding]:
 
 def _moment(boot: Boot, found: Finding) -> Moment:
     event = boot.at(TraceEvent, found.row)
+    checkpoint = checkpoint_before(boot, event.rank, found.row)
+    # All that is known of a line in a checkpoint is that it came before the next batch.
+    place = boot.at(TraceEvent, checkpoint.last_row) if checkpoint and found.row < checkpoint.last_row else event
     # Stock TP ranks have no steps, and steps of different replicas do not compare.
     has_steps = len(boot.groups) == 1 and (boot.traced or boot.has(Kind.EXTENT, Kind.ADMIT))
     return Moment(
         is_an_echo=boot.traced and event.seq is None,
-        step=(event.step or 0) if has_steps else 0,
+        step=(place.step or 0) if has_steps else 0,
         is_after_the_plan=has_steps and event.kind != Kind.EXTENT,
-        forward=(event.forward or 0) if has_steps else 0,
+        forward=(place.forward or 0) if has_steps else 0,
         is_after_the_launch=event.kind not in (Kind.ADMIT, Kind.TRACE_BATCH),
         time=found.time or datetime.min,
         row=found.row,

@@ -15,6 +15,7 @@ from kvforensics.replay.plain import plain
 
 from .. import api, selection, shrinking
 from ..filters import Filters
+from ..folding.reading import NO_FOCUS, Focus
 from ..histories import last_owners
 from ..output import WRITERS, export, only_events, records, whole_file
 from ..protection import check_output, refuse_inputs
@@ -37,9 +38,9 @@ class Actions:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs
 
-    def _read_for(self, *outputs: Path | None) -> pl.DataFrame:
+    def _read_for(self, *outputs: Path | None, focus: Focus | None = NO_FOCUS) -> pl.DataFrame:
         """The events. A stored table names its logs, which are read again for their lines, so they are inputs too."""
-        events = read(self.inputs)
+        events = read(self.inputs, focus)
         logs = events.select(pl.col("file").filter(~is_kind(Kind.NOTE)).unique())["file"]
         for output in filter(None, outputs):
             refuse_inputs(output, logs)
@@ -55,7 +56,7 @@ class Actions:
             if output.suffix not in WRITERS:
                 raise InputError(f"cannot tell the format of {output}; end its name in {', '.join(WRITERS)}")
             check_output(output, self.inputs.logs, self.inputs.formats, force)
-        events = self._read_for(output)
+        events = self._read_for(output, focus=None)
         is_event_table = not (count or sql)
         if count:
             table = selection.count(events, filters)
@@ -75,7 +76,7 @@ class Actions:
             tables.show_frame(table)
 
     def diff(self, at: str, as_json: bool) -> int:
-        diff = api.diff(read(self.inputs), at, boot=self.inputs.boot)
+        diff = api.diff(read(self.inputs, Focus(when=at)), at, boot=self.inputs.boot)
         if as_json:
             print_json(diff.to_dict())
         else:
@@ -83,8 +84,10 @@ class Actions:
         return diff.exit_code
 
     def history(self, slot: int | None, rid: str | None, pool: str | None, whole_lines: bool, as_json: bool) -> None:
-        events = read(self.inputs)
+        events = read(self.inputs, Focus(rid=rid))
         history = api.history(events, slot=slot, rid=rid, pool=pool, boot=self.inputs.boot, whole_lines=whole_lines)
+        if history.is_partial:
+            print("kvforensics: parts of a trace are left out, so this history has gaps.", file=sys.stderr)
         if as_json:
             print_json(history.to_dict())
         else:
@@ -94,7 +97,7 @@ class Actions:
                 print("--whole-lines shows what is withheld.", file=sys.stderr)
 
     def replay(self, as_json: bool, **settings: Any) -> int:
-        events = read(self.inputs)
+        events = read(self.inputs, Focus(when=settings["until"]))
         with redirect_stdout(sys.stderr):  # SGLang may print as it loads
             replay = api.reproduce(events, boot=self.inputs.boot, **settings)
         if reason := replay.replay.fallback:

@@ -207,7 +207,7 @@ def record(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The server's command line.")],
     output: Annotated[Path, option("-o", "--output", help="The folder for the traces and the log.", metavar="DIR")],
     max_mb: Annotated[
-        int | None, option(help="Stop a rank's trace at this size. Default: 4096.", metavar="N", min=1)
+        int | None, option(help="Keep a rank's trace below this size. Default: 4096.", metavar="N", min=1)
     ] = None,
     sglang_package: Package = "sglang",
     as_json: Json = False,

@@ -13,6 +13,7 @@ from kvforensics.parsers.text.sources import STDIN, find_sources
 from kvforensics.replay.analysis import open_cases
 
 from ..conclusion import conclude
+from ..folding.reading import NO_FOCUS, Focus
 from ..render.markdown import markdown
 from ..render.terminal import show_analysis
 from .inputs import Inputs, View
@@ -20,17 +21,19 @@ from .inputs import Inputs, View
 PROGRESS_BYTES = 32 << 20
 
 
-def read(inputs: Inputs) -> pl.DataFrame:
+def read(inputs: Inputs, focus: Focus | None = NO_FOCUS) -> pl.DataFrame:
+    """Long traces are folded, unless `focus` is None."""
+    fold = focus.fold if focus else None
     # polars makes reads resume after a signal, which would leave a wait on standard input deaf to Ctrl-C.
     signal.siginterrupt(signal.SIGINT, True)
     size = sum(os.path.getsize(source.path) for source in find_sources(inputs.logs) if os.path.isfile(source.path))
     may_take_long = size >= PROGRESS_BYTES or STDIN in inputs.logs
     if not (may_take_long and sys.stderr.isatty()):
-        return read_events(inputs.logs, inputs.formats)
+        return read_events(inputs.logs, inputs.formats, fold=fold)
     from ..render.progress import reading_progress  # loads rich, which would add 8% for a small log
 
     with reading_progress(size) as advance:
-        return read_events(inputs.logs, inputs.formats, on_read=advance)
+        return read_events(inputs.logs, inputs.formats, on_read=advance, fold=fold)
 
 
 def print_json(result: Any) -> None:

@@ -12,7 +12,7 @@ from .writer import Entry
 class Batch:
     def __init__(self, batch: Any, decoding: bool, counters: str) -> None:
         self.entries: list[Entry] = []  # what it does, held back until its own line is written
-        self.shares: list[tuple[str | None, int]] = []  # each request's count of new tokens
+        self.shares: lines.Shares = []
         self._batch, self._decoding, self._counters = batch, decoding, counters
         self._began = time.time()
         self._slot_holders: list[tuple[str, Snapshot]] | None = None
@@ -21,6 +21,8 @@ class Batch:
         speculation = getattr(batch, "spec_algorithm", None)
         self._speculates = decoding and speculation is not None and not speculation.is_none()
         self._allocated = self._allocated_lengths() if self._speculates else []
+        # Each request goes one token further.
+        self.is_a_step = self._starts is not None and not self._speculates and len(batch.reqs) > 0
 
     def slot_holders(self) -> list[tuple[str, Snapshot]]:
         """A list that `complete` fills."""
@@ -43,6 +45,8 @@ class Batch:
         if self._slot_holders is not None:
             held = ((req.rid, field_of(req, name)) for req in reqs for name in STATE_FIELDS)
             self._slot_holders += [(rid, Snapshot(slots)) for rid, slots in held if slots is not None]
+        if self.is_a_step:
+            return Entry(self._began, lines.step, (number, self._counters, rids, self._starts))
         mode = "decode" if self._decoding else "extend"
         starts = self._starts or list(self._batch.prefix_lens or ())
         if self._speculates or (self._decoding and self._starts is None):

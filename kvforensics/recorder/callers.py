@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import lru_cache
 from types import CodeType, FrameType
 from typing import NamedTuple
 from urllib.parse import quote
@@ -54,6 +55,7 @@ class _Code(NamedTuple):
     is_ours: bool
 
 
+@lru_cache(maxsize=4096)  # every step names every running request
 def token(rid: object) -> str:
     """A request id is the client's own text. Percent-encode what could break a line or a field."""
     text = str(rid)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvforensics.parsers.errors import InputError
+from kvforensics.parsers.packed.records import is_gzipped_trace
 
 from .settings import SUFFIX
 
@@ -20,8 +21,9 @@ FURTHER_LOG = re.compile(r"server-run\d+\.log")
 CLAIM = ".kvforensics"  # says that the folder's log is a recording's, though no rank got as far as a trace
 SIGN_OF_LIFE = ".kvforensics-running"  # one for each `record`, which touches it until its server ends
 QUIET_SECONDS = 60.0  # after which a file's writer is taken for dead; an idle one writes every ten
+HEAD_BYTES = 512
 TRACE_START = re.compile(rb"\[[^]\n]*\] #KVT \w+ seq=1\b|\Z")
-TRACE_END = re.compile(rb"#KVT end seq=\d+ why=exit\n\Z")
+TRACE_END = re.compile(rb"#KVT end seq=\d+ why=exit\n\Z|\d end seq=\d+ why=exit\n.{8}\Z", re.DOTALL)  # format 1, or 2
 
 
 class Created(NamedTuple):
@@ -109,4 +111,5 @@ def earlier_recording(folder: Path, command: Sequence[str]) -> list[Path]:
 def _is_a_trace(path: Path) -> bool:
     """It has a trace's first line, or its rank died before it wrote one."""
     with path.open("rb") as file:
-        return TRACE_START.match(file.read(200)) is not None
+        head = file.read(HEAD_BYTES)
+    return is_gzipped_trace(head) or TRACE_START.match(head) is not None

@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import lines
+from kvforensics.parsers.packed.records import VERSION
+
 from .folder import this_process
 from .guard import Call
 from .lives import Lives
@@ -226,7 +227,7 @@ def _start(scheduler: Any, package: str, folder: str, understood: set[type], mis
     version = "".join(str(getattr(sys.modules[package], "__version__", "unknown")).split())
     recording = Recording(scheduler, writer)
     about = f"{package}={version} cache={type(recording.pools.tree).__name__} server={_server_id(scheduler)}"
-    recording.put(line, "begin", f" version={lines.VERSION} {about}")
+    recording.put(line, "begin", f" version={VERSION} {about}")
     with recording.guard:
         recording.describe_pools()
         if "kv" not in recording.pools.leaves:

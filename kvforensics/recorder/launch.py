@@ -114,6 +114,7 @@ def _environment(site: Path, folder: Path, package: str, max_mb: float | None) -
     environment = os.environ | {
         settings.DIRECTORY: str(folder.resolve()),
         settings.PACKAGE: package,
+        settings.PYTHON: sys.executable,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
     }
     if max_mb is not None:

@@ -92,7 +92,8 @@ class Recording:
                 self._refused(pool, who, arguments)
             elif self.pools.holds_tokens(pool):
                 shares = batch.shares if batch else [(who.rid, len(result))]
-                self.put(lines.drawn, pool, Snapshot(result), shares, self.pools.page_size(pool), who)
+                make = lines.drawn_in_a_step if batch and batch.is_a_step else lines.drawn
+                self.put(make, pool, Snapshot(result), shares, self.pools.page_size(pool), who)
             elif batch and who.rid is None:
                 self.put(lines.shared_out, pool, Snapshot(result), batch.slot_holders(), who)
             else:

@@ -27,6 +27,8 @@ BASE: dict[str, Any] = {
 }
 ROTATION_OF = "rotation_of"
 DEATH_ELSEWHERE = "death_elsewhere"  # the name of a note: a file that was skipped tells of a death
+FOLDED = "folded"  # a trace's middle is held as a checkpoint
+UNEXAMINED = "unexamined"  # and something is wrong in there
 # docs/formats.md says what each one holds.
 FIELDS: dict[str, Any] = {
     **_typed(pl.Categorical, "name pool site error rid"),

@@ -143,6 +143,8 @@ class Kind(Word):
     TRACE_CENSUS = auto()
     TRACE_STRAY = auto()
     TRACE_ALIVE = auto()
+    TRACE_CHECKPOINT = auto()
+    TRACE_RESUME = auto()
     TRACE_GAP = auto()
     TRACE_END = auto()
     RECORDER = auto()

@@ -1,16 +1,15 @@
-"""Lines of a trace written by `kvforensics record`. docs/recording.md defines them."""
+"""Lines of a trace written by `kvforensics record`. docs/traces.md defines them."""
 
 import polars as pl
 
 from .kinds import TRACE_PREFIX, Kind
 from .row import Format
 
-TRACE_VERSION = 1
 MAX_TRACE_TEXT = 240  # the columns hold the rest
 MAX_IDS_SHOWN = 30
 COLUMN_OF = {"ids": "slots", "at": "site", "size": "total", "length": "prefix", "mode": "name", "reqs": "value",
              "cache": "name", "server": "key", "version": "count", "pages": "count", "how": "name", "raised": "value",
-             "frames": "value", "pools": "name", "holder": "value"}  # fmt: skip
+             "frames": "value", "pools": "name", "holder": "value", "prefills": "count"}  # fmt: skip
 COUNTERS = "available=9 evictable=4 protected=3 rows_available=2 mamba_available=5 mamba_cached=1"
 
 
@@ -73,6 +72,8 @@ TRACE = (
         "rid=a pool=kv how=unheld pages=2 ids=1,2 holder=NewCache at=a.py:9 stack=1",
         "pool name count",
     ),
+    _event(Kind.TRACE_CHECKPOINT, "n=64", "n"),
+    _event(Kind.TRACE_RESUME, "n=63 prefills=9", "n count"),
     _remark(Kind.TRACE_SCOPE, "--speculative-algorithm"),
     _remark(Kind.TRACE_GAP, "a hook did not attach"),
     _remark(Kind.TRACE_END, "exit"),

@@ -41,6 +41,7 @@ class Stream(io.RawIOBase):
         """With `notes`, damage or a limit ends the stream and is noted there."""
         self._read = read
         self._notes = notes
+        self.damage: Exception | None = None
         self._has_ended = False
         self._unread = b""
         self.head = self._unread = self.read(HEAD_BYTES)
@@ -65,6 +66,7 @@ class Stream(io.RawIOBase):
         except LimitError as limit:
             self._notes.setdefault(TRUNCATED, f"it was read only in part, as its bundle {limit}")
         except DAMAGE as error:
+            self.damage = error
             note_damage(self._notes, error)
         return b""
 

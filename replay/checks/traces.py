@@ -10,6 +10,7 @@ from kvforensics.parsers.trace_events import CensusEvent, How
 
 from ..findings import PROVEN, SUSPECTED, Detail, Finding, FindingKind, Role
 from ..model.boot import Boot, once
+from ..model.checkpoints import checkpoints
 from ..model.lives import GAP, last_retraction, life_of
 from ..model.pools import COUNTERS, FOLLOWED, POOLS
 from ..model.result import Result, blind_spot, combine, finding
@@ -17,6 +18,8 @@ from ..model.wording import counted, plural, spell_ids, spell_ranks
 from ..ownership.trace import Mismatch, TraceReader, trace_rows
 from ..ownership.trace_calls import MOVES
 from ..ownership.trace_faults import Breach, Fault
+
+HAS_A_CHECKPOINT = "no longer holds some batches, only the owners after them; those batches are not counted here"
 
 
 class Story(NamedTuple):
@@ -223,6 +226,8 @@ def check_trace_coverage(boot: Boot) -> Result:
             ranks_whose_trace["has no closing line: the rank was killed, or the file is cut"].append(rank)
         elif not endings[rank].is_an_exit:
             ranks_whose_trace[f"stops early: {endings[rank].reason}"].append(rank)
+    for rank in dict.fromkeys(checkpoint.rank for checkpoint in checkpoints(boot)):
+        ranks_whose_trace[HAS_A_CHECKPOINT].append(rank)
     for pool in _unfollowed_pools(boot):
         ranks_whose_trace[f"holds a pool, {pool.pool}, whose ids were not followed"].append(pool.rank or "")
     for rank in boot.ranks:

@@ -32,14 +32,11 @@ def _first_lone_exit(group: Group, ranks: tuple[str, ...]) -> Finding | None:
     """Only where every rank has gone on to its next batch, with no line lost."""
     boot = group.boot
     exits = boot.select([Kind.TRACE_EXIT], "row", "rank", "site", *SAME_EXIT).filter(pl.col("rank").is_in(ranks))
-    spans = [boot.spans[rank] for rank in ranks]
-    if len(ranks) < 2 or any(span.last_forward is None for span in spans):
+    if len(ranks) < 2:
         return None
-    all_have_begun = max(span.first_forward or 0 for span in spans)
-    all_went_on = min(span.last_forward or 0 for span in spans)
     lone = exits.filter(
         pl.col("rank").n_unique().over(SAME_EXIT) < len(ranks),
-        pl.col("forward").is_between(all_have_begun, all_went_on, closed="left"),
+        pl.col("forward").is_in(_batches_that_all_went_on_from(boot, ranks).implode()),
     )
     if lone.is_empty():
         return None
@@ -71,6 +68,12 @@ def _first_lone_exit(group: Group, ranks: tuple[str, ...]) -> Finding | None:
         site=first.site,
         needs_a_witness=not peers_did_the_same_later,  # a release that we do not know may let one rank speak for all
     )
+
+
+def _batches_that_all_went_on_from(boot: Boot, ranks: tuple[str, ...]) -> pl.Series:
+    lines = boot.select([Kind.TRACE_BATCH], "rank", "n").filter(pl.col("rank").is_in(ranks))
+    of_all = lines.group_by("n").agg(pl.col("rank").n_unique()).filter(rank=len(ranks))["n"]
+    return of_all.filter((of_all + 1).is_in(of_all.implode()))
 
 
 def _next_batch(boot: Boot, rank: str, batch: int) -> int | None:

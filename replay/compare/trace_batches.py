@@ -67,7 +67,9 @@ def _ledger_split(lineup: Lineup, pool: Pool) -> Finding:
     boot, batch_rows = lineup.group.boot, rows_of(lineup.split)
     figures = {rank: spell_figures(boot.figures(row, pool.counters)) for rank, row in batch_rows.items()}
     groups = camps(figures)
-    odd = _first_odd_calls({rank: _calls_before_the_split(lineup, rank, pool) for rank in batch_rows})
+    began_unseen = _follows_a_checkpoint(lineup)
+    calls = {rank: [] if began_unseen else _calls_before_the_split(lineup, rank, pool) for rank in batch_rows}
+    odd = _first_odd_calls(calls)
     # An eviction starts a difference; the draws and locks that differ after it follow from it.
     evictions = {rank: call for rank, call in odd.items() if call.kind == Kind.TRACE_EVICT}
     odd = evictions or odd
@@ -76,6 +78,8 @@ def _ledger_split(lineup: Lineup, pool: Pool) -> Finding:
 
     number = boot.at(BatchEvent, next(iter(batch_rows.values()))).n
     sentences = [f"The ranks' {pool.name} pools differ before batch {number}."]
+    if began_unseen:
+        sentences.append("That began earlier, in a part that the traces no longer hold.")
     if callers:
         call = f"{first.kind.removeprefix(TRACE_PREFIX)}, at {first.site}"
         sentences.append(f"{spell_ranks(callers)} made a call ({call}) that the others did not.")
@@ -98,6 +102,13 @@ def _ledger_split(lineup: Lineup, pool: Pool) -> Finding:
         rids=(first.rid,) if first.rid else (),
         site=first.site,
     )
+
+
+def _follows_a_checkpoint(lineup: Lineup) -> bool:
+    """On some rank, with no batch between."""
+    boot = lineup.group.boot
+    is_first = (boot.event(step.row - 1).kind == Kind.TRACE_RESUME for step in lineup.split.values() if step.row)
+    return any(is_first)
 
 
 def _calls_before_the_split(lineup: Lineup, rank: str, pool: Pool) -> list[TraceEvent]:

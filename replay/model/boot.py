@@ -21,6 +21,7 @@ from .ranks import axes, in_order, stage_of
 
 HEALTHY_LAG = 60.0  # seconds by which healthy ranks may be apart, unless a log shows more
 HOST_STATIONS = (Station.BACKUP, Station.LOAD_BACK)
+POSITION_KEYS = ("kind", "rank", "name", "n", "fwd_ct", "seq", "count")
 LOG_NAME = pl.coalesce(ROTATION_OF, "file")
 
 
@@ -71,7 +72,7 @@ class Boot:
         self.number = number
         self.lossy = lossy  # lines were removed, so the absence of one means nothing
         self.memo: dict[object, Any] = {}
-        keys = events.select("kind", "rank", "name", "n", "fwd_ct", "seq", row=pl.int_range(pl.len(), dtype=pl.Int64))
+        keys = events.select(*POSITION_KEYS, row=pl.int_range(pl.len(), dtype=pl.Int64))
         by_kind = keys.select("kind", "row").partition_by("kind", as_dict=True)
         self._rows: dict[str, pl.Series] = {kind: part["row"] for (kind,), part in by_kind.items()}
         self.traced = self.has(*TRACE_KINDS)
@@ -83,8 +84,13 @@ class Boot:
     @staticmethod
     def _trace_positions() -> dict[str, pl.Expr]:
         is_batch = is_kind(Kind.TRACE_BATCH)
-        prefills = (is_batch & (pl.col("name") == "extend")).fill_null(False).cum_sum().over("rank")
-        batches = pl.when(is_batch).then("n").forward_fill().over("rank")
+        counted = (is_batch & (pl.col("name") == "extend")).fill_null(False).cum_sum()
+        left_out = pl.when(is_kind(Kind.TRACE_RESUME)).then(pl.col("count") - counted).forward_fill().fill_null(0)
+        # The lines of a checkpoint stand in no batch.
+        stated = pl.when(is_kind(Kind.TRACE_BATCH, Kind.TRACE_RESUME)).then("n")
+        numbers = stated.when(is_kind(Kind.TRACE_CHECKPOINT)).then(-1).forward_fill()
+        prefills = pl.when(numbers.ne_missing(-1)).then(counted + left_out).over("rank")
+        batches = pl.when(numbers >= 0).then(numbers).over("rank")
         in_trace = pl.when(pl.col("seq").is_not_null())  # the server's own log has no place in these counts
         return {"step": in_trace.then(prefills).cast(pl.Int64), "forward": in_trace.then(batches)}
 

@@ -9,6 +9,7 @@ from kvforensics.parsers.formats.kinds import Kind
 from kvforensics.parsers.trace_events import How, LifeEvent
 
 from .boot import Boot
+from .checkpoints import checkpoint_before
 
 GAP = "The trace has gaps, and the missing events may explain it."
 ENDS = (How.FINISH, How.ABORT)
@@ -17,13 +18,17 @@ LIFE = (Kind.TRACE_QUEUE, Kind.TRACE_EXIT, Kind.TRACE_LOST, Kind.TRACE_FINISH)
 
 def life_of(boot: Boot, rank: str | None, rid: str) -> list[LifeEvent]:
     """In order. A client may give several requests one id, one after the other."""
-    lines = boot.select(LIFE, "row", "rank", "rid").filter(pl.col("rank") == rank, pl.col("rid") == rid)
-    return [boot.at(LifeEvent, row) for row in lines["row"]]
+    lines = boot.select(LIFE, "row", "rank", "rid", "seq").filter(pl.col("rank") == rank, pl.col("rid") == rid)
+    once_each = lines.unique("seq", keep="first", maintain_order=True)  # checkpoints say lines again
+    return [boot.at(LifeEvent, row) for row in once_each["row"]]
 
 
 def lacks_events(boot: Boot, first: LifeEvent, last: LifeEvent) -> bool:
     """Whether a rank's trace has a gap before the last of two lines, or has lost a line between them."""
-    between = boot.events.slice(first.row, last.row - first.row).select("rank", "seq")
+    checkpoint = checkpoint_before(boot, last.rank, last.row)
+    if checkpoint and first.row < checkpoint.last_row:  # it has every line of a life that matters, or a gap
+        first = boot.at(LifeEvent, checkpoint.last_row)
+    between = boot.events.slice(first.row, max(last.row - first.row, 0)).select("rank", "seq")
     count = between.filter(pl.col("rank") == last.rank, pl.col("seq").is_not_null()).height
     gaps = boot.of(Event, Kind.TRACE_GAP)
     return count != last.seq - first.seq or any(gap.rank == last.rank and gap.row < last.row for gap in gaps)

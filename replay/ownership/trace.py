@@ -4,7 +4,7 @@ The server's counters are in the trace at every batch. A fault stands only while
 does not, something happened that the recorder did not see, and the reading stops.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import polars as pl
@@ -36,14 +36,12 @@ def trace_rows(boot: Boot) -> dict[str, pl.Series]:
     return {rank: part["row"] for rank, part in boot.by_rank(TRACE_KINDS).items()}
 
 
-class TraceReader:
-    def __init__(self, boot: Boot, rank: str, ledger: Ledger | None = None) -> None:
+class CallReader:
+    def __init__(self, ledger: Ledger | None = None) -> None:
         self.ledger = ledger or Ledger()
         self.mismatch: Mismatch | None = None
         self.narrowed_at: int | None = None  # from here on the trace lacks the tree's calls
-        self.read_up_to = -1
-        self._events, self._rows = boot.events, trace_rows(boot)[rank]
-        self._seq: int | None = None
+        self._is_restating = False  # inside a checkpoint
         self._finished: dict[Holder, int] = {}  # requests that still held something then
         self._mover = mover = Mover(self.ledger)
         self._pool_handlers: dict[str, Callable[[Call], None]] = {
@@ -51,6 +49,12 @@ class TraceReader:
             Kind.TRACE_DRAW: mover.draw,
             Kind.TRACE_FREE: mover.free,
             Kind.TRACE_EVICT: mover.evict,
+        }
+        # A checkpoint says again what still holds, without the calls that led there.
+        self._restatements: dict[str, Callable[[Call], None]] = {
+            Kind.TRACE_INSERT: mover.draw_and_insert,
+            Kind.TRACE_FREE: mover.remember_release,
+            Kind.TRACE_EVICT: mover.remember_release,
         }
         self._handlers: dict[str, Callable[[Call], None]] = {
             Kind.TRACE_BEGIN: self._begin,
@@ -65,6 +69,8 @@ class TraceReader:
             Kind.TRACE_FLUSH: self._flush,
             Kind.TRACE_GAP: self._hole,
             Kind.TRACE_SCOPE: self._narrow,
+            Kind.TRACE_CHECKPOINT: self._checkpoint,
+            Kind.TRACE_RESUME: self._resume,
         }
 
     @property
@@ -81,27 +87,22 @@ class TraceReader:
             return self.mismatch.row
         return self.narrowed_at if self.tangled_at is None else self.tangled_at
 
-    def read(self, up_to: int | None = None) -> "TraceReader":
-        """Goes on to this row, or to the end."""
-        up_to = self._rows[-1] if up_to is None else up_to
-        rows = self._rows.filter(self._rows.is_between(self.read_up_to + 1, up_to))
-        self.read_up_to = up_to
-        if rows.is_empty() or self.stopped_at is not None:
-            return self
-        for call in read_calls(self._events, rows, self._seq):
+    def apply_all(self, calls: Iterable[Call | Draws]) -> None:
+        """Or up to the one at which the ledger stops."""
+        for call in calls:
             if isinstance(call, Draws):
                 self._mover.draw_each(call)
                 continue
             self._apply(call)
             if self.stopped_at is not None:
                 break
-        self._seq = self._events["seq"][rows[-1]]
-        return self
 
     def _apply(self, call: Call) -> None:
-        if call.follows_a_hole:
+        if call.follows_a_hole and not (self._is_restating or call.kind == Kind.TRACE_CHECKPOINT):
             self._hole(call)
-        if handler := self._handlers.get(call.kind):
+        if self._is_restating and call.kind in self._restatements:
+            self._restatements[call.kind](call)
+        elif handler := self._handlers.get(call.kind):
             handler(call)
         elif call.kind in self._pool_handlers and call.pool in self.ledger.accounts:
             self._pool_handlers[call.kind](call)
@@ -125,6 +126,16 @@ class TraceReader:
         self.ledger.apply(Op(Do.RESET, call.row))
         self._mover.releases.clear()
         self.faults.forget_ids()
+
+    def _checkpoint(self, call: Call) -> None:
+        self._is_restating = True
+        self._finished, self._mover.orphans = {}, []
+        self._mover.releases.clear()
+        self.ledger.apply(Op(Do.RESET, call.row))
+
+    def _resume(self, call: Call) -> None:
+        self._is_restating = False
+        self._mover.resumed_at = call.row
 
     def _finish(self, call: Call) -> None:
         if self.ledger.holds_anything(call.rid):  # its releases may follow before the next batch
@@ -178,3 +189,23 @@ class TraceReader:
             self.ledger.apply(orphan)
             ids = list(orphan.ids)
             self._mover.note(Fault(Breach.STATE_ORPHANED, orphan.pool, ids, [], orphan.row, state.row, shows_at=now))
+
+
+class TraceReader(CallReader):
+    """Takes the calls from a boot's table."""
+
+    def __init__(self, boot: Boot, rank: str, ledger: Ledger | None = None) -> None:
+        super().__init__(ledger)
+        self.read_up_to = -1
+        self._events, self._rows = boot.events, trace_rows(boot)[rank]
+        self._seq: int | None = None
+
+    def read(self, up_to: int | None = None) -> "TraceReader":
+        """Goes on to this row, or to the end."""
+        up_to = self._rows[-1] if up_to is None else up_to
+        rows = self._rows.filter(self._rows.is_between(self.read_up_to + 1, up_to))
+        self.read_up_to = up_to
+        if not rows.is_empty() and self.stopped_at is None:
+            self.apply_all(read_calls(self._events, rows, self._seq))
+            self._seq = self._events["seq"][rows[-1]]
+        return self

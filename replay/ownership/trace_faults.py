@@ -44,6 +44,10 @@ class Fault:
     shows_at: int | None = None  # if not at once
     after_a_hole: bool = False  # so that a missing event may explain it
 
+    def is_like(self, other: "Fault") -> bool:
+        is_alike = (self.breach, self.pool, self.holders) == (other.breach, other.pool, other.holders)
+        return is_alike and set(self.ids) == set(other.ids)
+
 
 @dataclass
 class Faults:
@@ -54,7 +58,9 @@ class Faults:
     _confirmed: int = 0
     _tainted: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # ids that are part of one
 
-    def add(self, fault: Fault) -> None:
+    def add(self, fault: Fault, may_be_restated: bool = False) -> None:
+        if may_be_restated and any(fault.is_like(other) for other in self.listed):
+            return
         sort = SORTS.get(fault.breach, fault.breach)
         listed = Counter(SORTS.get(other.breach, other.breach) for other in self.listed)[sort]
         is_an_echo = sort in SPREADING and self._tainted[fault.pool].issuperset(fault.ids)

@@ -27,12 +27,13 @@ class Mover:
         self.faults = Faults()
         self.has_holes = False
         self.tangled_at: int | None = None  # where the tree took a page twice, so that tips name no one node
+        self.resumed_at = -1  # the row that ends the latest checkpoint
         self.orphans: list[Op] = []  # states whose node was evicted, and which may yet be released
         self.releases: dict[str, dict[int, Release]] = defaultdict(dict)  # by pool, each id's latest
 
     def note(self, fault: Fault) -> None:
         fault.after_a_hole = self.has_holes
-        self.faults.add(fault)
+        self.faults.add(fault, may_be_restated=fault.row < self.resumed_at)
 
     # Draws
 
@@ -69,7 +70,7 @@ class Mover:
 
     def free(self, call: Call) -> None:
         self._release(call, call.ids)
-        self.releases[call.pool].update(dict.fromkeys(call.ids, Release(call.row, call.rid)))
+        self.remember_release(call)
 
     def evict(self, call: Call) -> None:
         cached = self.ledger.cached(call.pool)
@@ -83,6 +84,9 @@ class Mover:
         named_twice = len(call.ids) - len(from_tree) - len(others)
         self._return(call, named_twice)
         self._release(call, others)
+        self.remember_release(call)
+
+    def remember_release(self, call: Call) -> None:
         self.releases[call.pool].update(dict.fromkeys(call.ids, Release(call.row, call.rid)))
 
     def _evict_pages(self, call: Call, pages: set[int]) -> None:
@@ -176,6 +180,12 @@ class Mover:
             if call.state not in ledger.accounts[MAMBA.name].owner and not ledger.whole:
                 ledger.apply(Op(Do.DRAW, call.row, MAMBA.name, call.rid, state, invented=True))
             ledger.apply(Op(Do.ANCHOR, call.row, MAMBA.name, self._giver(MAMBA.name, call.rid, state), state, tip=tip))
+
+    def draw_and_insert(self, call: Call) -> None:
+        for pool, ids in ((KV, call.ids), (MAMBA, [] if call.state is None else [call.state])):
+            if ids:
+                self._draw(Op(Do.DRAW, call.row, pool.name, call.rid, ids))
+        self.insert(call)
 
     def _giver(self, pool: str, caller: Holder, ids: list[int]) -> Holder:
         account = self.ledger.accounts[pool]

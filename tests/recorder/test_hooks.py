@@ -1,5 +1,6 @@
 """The recorder's hooks, where they keep a ledger."""
 
+import gzip
 import sys
 from types import ModuleType
 
@@ -58,7 +59,8 @@ def test_a_refused_draw_is_recorded_and_the_servers_error_is_its_own(rig):
 def test_no_token_reaches_the_trace(rig):
     rig.record(WORK)
     [trace] = rig.traces.iterdir()
-    assert "draw" in trace.read_text() and str(SECRET) not in trace.read_text()
+    _header, text = gzip.decompress(trace.read_bytes()).decode().split("\n", 1)
+    assert "draw" in text and str(SECRET) not in text
 
 
 def test_a_hook_that_cannot_attach_is_a_gap(rig):

@@ -1,5 +1,6 @@
 """Values on their way from a device. A stand-in plays the device, and copies only when it is told to."""
 
+import gzip
 import threading
 import time
 from types import SimpleNamespace
@@ -81,6 +82,6 @@ def test_after_a_device_fault_the_rest_is_written_and_the_writer_never_calls_the
     for entry in (draw(2), draw(3), Entry(time.time(), line, ("finish", " rid=a"))):
         writer.put(entry)
     writer.close("exit")
-    written = (tmp_path / "TP0.kvt").read_text()
-    assert [row.split()[4] for row in written.splitlines()] == ["draw", "gap", "finish", "end"]
+    written = gzip.decompress((tmp_path / "TP0.kvt").read_bytes()).decode()
+    assert [row.split()[1] for row in written.splitlines()[1:]] == ["draw", "gap", "finish", "end"]
     assert "the device does not answer" in written and device.threads == {threading.current_thread()}

@@ -73,8 +73,8 @@ def test_over_admission_counts_the_locked_prefix(analyze):
 
 
 def test_a_newer_trace_is_refused(analyze):
-    with pytest.raises(kvforensics.InputError, match="version 2; upgrade"):
-        analyze(trace("TP0").replace("version=1", "version=2"))
+    with pytest.raises(kvforensics.InputError, match="version 3; upgrade"):
+        analyze(trace("TP0").replace("version=1", "version=3"))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,0 +1,99 @@
+"""Chooses the blocks of a group's traces that are kept, and puts a checkpoint wherever some are left out."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from kvforensics.parsers.packed.records import BLOCK_BATCHES, Line, Record
+from kvforensics.parsers.packed.traces import Block, PackedTrace
+
+from .books import Books, Suspects
+from .screening import Screening, disagreements, screen
+from .twins import as_the_twins, fingerprint
+
+MAX_TROUBLES = 3  # that are kept; each costs a checkpoint
+
+
+class Checkpoint(NamedTuple):
+    unsaid: list[Line]  # the lines that are said once, and were left out
+    lines: list[Line]
+    prefills: int
+
+
+class Folded(NamedTuple):
+    """One trace."""
+
+    trace: PackedTrace
+    kept: set[int]  # blocks, by their number
+    checkpoints: dict[int, Checkpoint]  # by the block that they stand before
+    lacks_troubles: bool  # there were too many to keep
+
+    def records(self) -> Iterator[Record]:
+        for block in self.trace.blocks:
+            if block.header.n in self.checkpoints:
+                yield from _after_a_checkpoint(self.checkpoints[block.header.n], block, self.trace.records(block))
+            elif block.header.n in self.kept:
+                yield from self.trace.records(block)
+
+
+def fold_group(traces: list[PackedTrace], wanted: set[int]) -> list[Folded]:
+    """The ranks must agree. They keep the `wanted` blocks, which include each one's last, and the first troubles."""
+    twins: dict[int, list[PackedTrace]] = defaultdict(list)
+    for trace in traces:
+        twins[fingerprint(trace, _to_screen(trace, wanted))].append(trace)
+    screenings = [screen(leader, _to_screen(leader, wanted)) for leader, *_ in twins.values()]
+    troubles, lacks_troubles = _first_troubles(screenings)
+    kept = wanted | {block + side for block in troubles for side in (-BLOCK_BATCHES, 0, BLOCK_BATCHES)}
+    folded = []
+    for (leader, *others), screening in zip(twins.values(), screenings, strict=True):
+        checkpoints = dict(_checkpoints(leader, kept, screening.suspects))
+        folded.append(Folded(leader, kept, checkpoints, lacks_troubles))
+        for twin in others:
+            own = {block: _of_the_twin(checkpoint, leader, twin) for block, checkpoint in checkpoints.items()}
+            folded.append(Folded(twin, kept, own, lacks_troubles))
+    return folded
+
+
+def _to_screen(trace: PackedTrace, wanted: set[int]) -> list[Block]:
+    """Up to the last that may be left out."""
+    end = max((index + 1 for index, block in enumerate(trace.blocks) if block.header.n not in wanted), default=0)
+    return trace.blocks[:end]
+
+
+def _first_troubles(screenings: list[Screening]) -> tuple[list[int], bool]:
+    """The first block of each sort of trouble, and whether there are others."""
+    sorts = [blocks for screening in screenings for blocks in screening.troubles.values()]
+    sorts += disagreements(screenings).values()
+    firsts = sorted({blocks[0] for blocks in sorts})[:MAX_TROUBLES]
+    return firsts, any(block not in firsts for blocks in sorts for block in blocks)
+
+
+def _checkpoints(trace: PackedTrace, kept: set[int], suspects: Suspects) -> Iterator[tuple[int, Checkpoint]]:
+    books = Books(suspects)
+    for block, following in pairwise(trace.blocks[: len(_to_screen(trace, kept)) + 1]):
+        for record in trace.records(block):
+            books.enter(record)
+        if block.header.n in kept:
+            books.unsaid.clear()
+        elif following.header.n in kept:
+            yield following.header.n, Checkpoint(list(books.unsaid), books.lines_that_hold(), books.prefills)
+
+
+def _of_the_twin(checkpoint: Checkpoint, leader: PackedTrace, twin: PackedTrace) -> Checkpoint:
+    unsaid, lines = (list(as_the_twins(own, leader, twin)) for own in (checkpoint.unsaid, checkpoint.lines))
+    return Checkpoint(unsaid, lines, checkpoint.prefills)
+
+
+def _after_a_checkpoint(checkpoint: Checkpoint, block: Block, records: Iterator[Record]) -> Iterator[Record]:
+    n, seq, time, _ = block.header
+    first = next(records, None)
+    has_its_own = isinstance(first, Line) and first.event == "checkpoint"  # from an earlier trim
+    yield from (line for line in checkpoint.unsaid if line.event == "begin")
+    yield Line(time, seq if has_its_own else seq - 1, "checkpoint", f" n={n}")
+    yield from (line for line in checkpoint.unsaid if line.event != "begin")
+    if not has_its_own:
+        yield from checkpoint.lines
+        yield Line(time, seq - 1, "resume", f" n={n - 1} prefills={checkpoint.prefills}")
+        yield from [first] if first else []
+    yield from records

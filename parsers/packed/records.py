@@ -1,0 +1,136 @@
+"""What a packed trace holds, and the lines of format 1 that each record stands for."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+VERSION = 2
+MAGIC = "#KVT version="  # begins each block
+BLOCK_BATCHES = 32
+MAX_RUN = 1024  # ids of one range, so that a short line cannot stand for gigabytes
+GZIP = 16 + zlib.MAX_WBITS
+EPOCH = datetime(1970, 1, 1)
+
+
+class Line(NamedTuple):
+    time: int  # milliseconds since EPOCH on the server's local clock, which its log shows too
+    seq: int
+    event: str
+    fields: str  # each with a space before it; ids as `pack_ids` spells them
+
+    @property
+    def events(self) -> int:
+        return 1
+
+    @property
+    def words(self) -> dict[str, str]:
+        return words_of(self.fields)
+
+
+class Step(NamedTuple):
+    """The `batch` line of a decode batch that takes each request one token further."""
+
+    time: int
+    seq: int
+    figures: dict[str, int]  # `n` and the counters
+    rids: list[str]
+    starts: list[int]
+
+    @property
+    def events(self) -> int:
+        return 1
+
+
+class Each(NamedTuple):
+    """The `draw` lines of one call that gave a page or none to each request of the step before it."""
+
+    time: int
+    seq: int  # of the first draw
+    pool: str
+    rids: list[str]
+    ids: Sequence[int | None]
+    origin: str  # the fields `at` and `stack`
+
+    @property
+    def events(self) -> int:
+        return len(self.ids) - self.ids.count(None)
+
+    def draws(self) -> list[tuple[str, int]]:
+        return [(rid, id_) for rid, id_ in zip(self.rids, self.ids, strict=True) if id_ is not None]
+
+    def lines(self) -> Iterator[Line]:
+        for seq, (rid, id_) in enumerate(self.draws(), self.seq):
+            yield Line(self.time, seq, "draw", f" pool={self.pool} rid={rid} ids={id_}{self.origin}")
+
+
+Record = Line | Step | Each
+
+
+def is_gzipped_trace(head: bytes) -> bool:
+    """As the recorder writes one. `head` is the file's first few hundred bytes."""
+    try:
+        return zlib.decompressobj(GZIP).decompress(head, len(MAGIC)) == MAGIC.encode()
+    except zlib.error:
+        return False
+
+
+def words_of(fields: str) -> dict[str, str]:
+    return {key: value for key, _, value in (word.partition("=") for word in fields.split())}
+
+
+def spell_words(words: dict[str, str]) -> str:
+    return "".join(f" {key}={value}" for key, value in words.items())
+
+
+def batch_number(record: Record) -> int | None:
+    if isinstance(record, Step):
+        return record.figures["n"]
+    return int(record.words["n"]) if isinstance(record, Line) and record.event == "batch" else None
+
+
+def pack_ids(ids: Sequence[int]) -> str:
+    """`7,1..3` for 7, 1, 2 and 3."""
+    parts, start = [], 0
+    for end in range(1, len(ids) + 1):
+        if end == len(ids) or ids[end] != ids[end - 1] + 1 or end - start == MAX_RUN:
+            parts.append(f"{ids[start]}..{ids[end - 1]}" if end - start > 1 else str(ids[start]))
+            start = end
+    return ",".join(parts)
+
+
+def unpack_ids(packed: str) -> list[int]:
+    if ".." not in packed:
+        return list(map(int, packed.split(","))) if packed else []
+    ids: list[int] = []
+    for part in packed.split(","):
+        first, _, last = part.partition("..")
+        if not last:
+            ids.append(int(first))
+        elif 0 < int(last) - int(first) < MAX_RUN:
+            ids += range(int(first), int(last) + 1)
+        else:
+            raise ValueError("no range of ids")
+    return ids
+
+
+def as_datetime(time: int) -> datetime:
+    return EPOCH + timedelta(milliseconds=time)
+
+
+def unpacked_lines(record: Record, rank: str) -> Iterator[str]:
+    prefix = f"[{as_datetime(record.time).isoformat(' ', 'milliseconds')}{rank and ' '}{rank}] #KVT"
+    if isinstance(record, Each):
+        yield from (f"{prefix} draw seq={line.seq}{line.fields}\n" for line in record.lines())
+    elif isinstance(record, Step):
+        counters = "".join(f" {name}={value}" for name, value in record.figures.items() if name != "n")
+        reqs = ",".join(f"{rid}:{start}:{start + 1}" for rid, start in zip(record.rids, record.starts, strict=True))
+        yield f"{prefix} batch seq={record.seq} n={record.figures['n']} mode=decode{counters} reqs={reqs}\n"
+    else:
+        yield f"{prefix} {record.event} seq={record.seq}{_with_each_id(record.fields)}\n"
+
+
+def _with_each_id(fields: str) -> str:
+    before, key, rest = fields.partition(" ids=")
+    packed, space, after = rest.partition(" ")
+    return f"{before}{key}{','.join(map(str, unpack_ids(packed)))}{space}{after}"

@@ -1,0 +1,114 @@
+"""A packed trace that has been read once, so that any of its blocks can be read again, also from a pipe or a bundle."""
+
+import re
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ..errors import InputError
+from ..text.chunks import read_chunks
+from ..text.sources import Source
+from ..text.streams import TRUNCATED, Stream, decompressed
+from .records import MAGIC, VERSION, Record, is_gzipped_trace, unpacked_lines
+from .unpacker import Header, read_header, unpack
+
+HELD_BYTES = 1 << 20  # of a trace; more go to a temporary file
+START = re.compile(rf"(?:\ufeff)?{MAGIC}(\d+) ")
+HEADER_LINE = re.compile(rf"^({MAGIC}.*?)\r?\n".encode(), re.MULTILINE)
+DAMAGED = "damaged"  # the name of a note
+
+
+class Block(NamedTuple):
+    header: Header
+    offset: int
+    size: int
+
+
+def is_packed(source: Source) -> bool:
+    if source.content is None:
+        return False
+    if is_gzipped_trace(source.content.head):  # someone has compressed it once more
+        source.content = decompressed(source.content, source.notes)
+    start = START.match(source.content.head.decode(errors="replace"))
+    if start and start[1] != str(VERSION):
+        raise InputError(f"{source.name} is a trace of version {start[1][:9]}; upgrade kvforensics to read it")
+    return start is not None
+
+
+class PackedTrace:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.blocks: list[Block] = []
+        self._spool = tempfile.SpooledTemporaryFile(HELD_BYTES)  # noqa: SIM115 (it lives until `close`)
+        try:
+            for header, text in _blocks_of(source):
+                self._add(read_header(header.decode()), text)
+        except ValueError:
+            self._note_damage()
+        if source.content and isinstance(source.content.damage, EOFError):  # as any rank's that runs or was killed
+            source.notes.pop(TRUNCATED, None)
+
+    def _add(self, header: Header, text: bytes) -> None:
+        if self.blocks and (header.n <= self.blocks[-1].header.n or header.rank != self.rank):
+            raise InputError(f"{self.source.name} holds several traces, one after the other; pass each as its own file")
+        self.blocks.append(Block(header, self._spool.tell(), self._spool.write(zlib.compress(text, level=1))))
+
+    def _note_damage(self) -> None:
+        self.source.notes[DAMAGED] = "some of the trace is damaged, and was left out"
+
+    def close(self) -> None:
+        self._spool.close()
+
+    @property
+    def rank(self) -> str:
+        return self.blocks[0].header.rank if self.blocks else ""
+
+    def text(self, block: Block) -> str:
+        self._spool.seek(block.offset)
+        return zlib.decompress(self._spool.read(block.size)).decode()
+
+    def records(self, block: Block) -> Iterator[Record]:
+        """Up to any damage. The jump in `seq` after it tells the analysis that events are missing."""
+        try:
+            yield from unpack(block.header, self.text(block))
+        except ValueError:
+            self._note_damage()
+
+    def all_records(self) -> Iterator[Record]:
+        return (record for block in self.blocks for record in self.records(block))
+
+    def as_text(self, records: Iterable[Record]) -> Source:
+        """A source of format 1 that holds these records."""
+        texts, unread = self._texts(records), bytearray()
+
+        def read(size: int) -> bytes:
+            while len(unread) < size and (text := next(texts, None)) is not None:
+                unread.extend(text)
+            piece = bytes(unread[:size])
+            del unread[:size]
+            return piece
+
+        return Source(self.source.path, self.source.optional, notes=self.source.notes, content=Stream(read))
+
+    def _texts(self, records: Iterable[Record]) -> Iterator[bytes]:
+        for record in records:
+            try:
+                yield "".join(unpacked_lines(record, self.rank)).encode()
+            except (ValueError, OverflowError):
+                self._note_damage()
+
+
+def _blocks_of(source: Source) -> Iterator[tuple[bytes, bytes]]:
+    """Each header, with the lines below it."""
+    header, parts = b"", [b""]
+    for chunk in read_chunks(source):
+        rest, *headers_and_texts = HEADER_LINE.split(chunk)
+        parts.append(rest)
+        for next_header, text in zip(headers_and_texts[::2], headers_and_texts[1::2], strict=True):
+            if header:
+                yield header, b"".join(parts)
+            header, parts = next_header, [text]
+    last = b"".join(parts)
+    if last or source.ends_in_newline:
+        yield header, last if source.ends_in_newline else last[: last.rfind(b"\n", 0, -1) + 1]
