@@ -29,6 +29,11 @@ class Folded(NamedTuple):
     checkpoints: dict[int, Checkpoint]  # by the block that they stand before
     lacks_troubles: bool  # there were too many to keep
 
+    @property
+    def events_left_out(self) -> int:
+        headers = (block.header for block in self.trace.blocks)
+        return sum(following.seq - header.seq for header, following in pairwise(headers) if header.n not in self.kept)
+
     def records(self) -> Iterator[Record]:
         for block in self.trace.blocks:
             if block.header.n in self.checkpoints:

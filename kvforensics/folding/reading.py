@@ -44,9 +44,9 @@ class Focus(NamedTuple):
         records = {}
         for group in groups.values():
             wanted = {block for trace in group for block in _last_blocks(trace, END_ROWS / len(traces))}
-            for folded in fold_group(group, wanted | self._blocks_in(group)):
-                _take_notes(folded)
-                records[folded.trace] = folded.records()
+            folded = fold_group(group, wanted | self._blocks_in(group))
+            _take_notes(folded)
+            records |= {each.trace: each.records() for each in folded}
         return [records[trace] for trace in traces]
 
     def _blocks_in(self, group: list[PackedTrace]) -> set[int]:
@@ -104,9 +104,10 @@ def _blocks_naming(trace: PackedTrace, rid: str) -> list[int]:
     return blocks[:half] + blocks[-half:]
 
 
-def _take_notes(folded: Folded) -> None:
-    notes = folded.trace.source.notes
-    if folded.checkpoints:
-        notes[FOLDED] = "it is too long to hold, so most of it was checked in passing"
-    if folded.lacks_troubles:
-        notes[UNEXAMINED] = "more goes wrong in the part that is not held, and only the first faults are listed"
+def _take_notes(group: list[Folded]) -> None:
+    """With its first file, for all."""
+    notes = group[0].trace.source.notes
+    if events := sum(folded.events_left_out for folded in group):
+        notes[FOLDED] = f"{events:,} more events of this rank and its peers were checked in passing"
+    if group[0].lacks_troubles:
+        notes[UNEXAMINED] = "more goes wrong among those events, and only the first faults are listed"

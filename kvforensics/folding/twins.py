@@ -1,6 +1,5 @@
 """TP ranks make the same calls with the same ids, so one of them is worked through for all."""
 
-import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
@@ -9,12 +8,19 @@ from kvforensics.parsers.packed.records import Line, Record
 from kvforensics.parsers.packed.traces import Block, PackedTrace
 
 BY_THE_CLOCK = ("alive", "census", "idle")  # twins may differ in how many of these they write
-OWN_TO_A_RANK = re.compile(rf"\n-?\d+ (?:{'|'.join(BY_THE_CLOCK)})\b.*|\n-?\d+| seq=\d+")
 
 
 def fingerprint(trace: PackedTrace, blocks: list[Block]) -> int:
     """Equal for twins."""
-    return hash(tuple((block.header.n, hash(OWN_TO_A_RANK.sub("", "\n" + trace.text(block)))) for block in blocks))
+    return hash(tuple(hash((block.header.n, *_without_stamps(trace.text(block)))) for block in blocks))
+
+
+def _without_stamps(text: str) -> Iterator[str]:
+    for line in text.split("\n")[:-1]:
+        _delay, event, *fields = line.split(" ", 3)
+        if event not in BY_THE_CLOCK:
+            yield event
+            yield from (field for field in fields if not field.startswith("seq="))
 
 
 def as_the_twins(lines: list[Line], leader: PackedTrace, twin: PackedTrace) -> Iterator[Line]:

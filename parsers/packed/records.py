@@ -100,17 +100,14 @@ def pack_ids(ids: Sequence[int]) -> str:
 
 
 def unpack_ids(packed: str) -> list[int]:
-    if ".." not in packed:
-        return list(map(int, packed.split(","))) if packed else []
-    ids: list[int] = []
-    for part in packed.split(","):
-        first, _, last = part.partition("..")
-        if not last:
-            ids.append(int(first))
-        elif 0 < int(last) - int(first) < MAX_RUN:
-            ids += range(int(first), int(last) + 1)
-        else:
+    first, *after_ranges = packed.split("..")
+    ids = list(map(int, first.split(","))) if packed else []
+    for part in after_ranges:
+        last_of_the_range, *others = map(int, part.split(","))
+        if not 0 < last_of_the_range - ids[-1] < MAX_RUN:
             raise ValueError("no range of ids")
+        ids += range(ids[-1] + 1, last_of_the_range + 1)
+        ids += others
     return ids
 
 

@@ -2,20 +2,19 @@
 
 import re
 import tempfile
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..errors import InputError
 from ..text.chunks import read_chunks
 from ..text.sources import Source
-from ..text.streams import TRUNCATED, Stream, decompressed
+from ..text.streams import TRUNCATED, Stream, decompressed, zstd
 from .records import MAGIC, VERSION, Record, is_gzipped_trace, unpacked_lines
 from .unpacker import Header, read_header, unpack
 
 HELD_BYTES = 1 << 20  # of a trace; more go to a temporary file
 START = re.compile(rf"(?:\ufeff)?{MAGIC}(\d+) ")
-HEADER_LINE = re.compile(rf"^({MAGIC}.*?)\r?\n".encode(), re.MULTILINE)
+HEADER_LINE = re.compile(rf"({MAGIC}.*?)\r?\n".encode())  # no field can hold these words
 DAMAGED = "damaged"  # the name of a note
 
 
@@ -52,7 +51,7 @@ class PackedTrace:
     def _add(self, header: Header, text: bytes) -> None:
         if self.blocks and (header.n <= self.blocks[-1].header.n or header.rank != self.rank):
             raise InputError(f"{self.source.name} holds several traces, one after the other; pass each as its own file")
-        self.blocks.append(Block(header, self._spool.tell(), self._spool.write(zlib.compress(text, level=1))))
+        self.blocks.append(Block(header, self._spool.tell(), self._spool.write(zstd.compress(text, level=1))))
 
     def _note_damage(self) -> None:
         self.source.notes[DAMAGED] = "some of the trace is damaged, and was left out"
@@ -66,7 +65,7 @@ class PackedTrace:
 
     def text(self, block: Block) -> str:
         self._spool.seek(block.offset)
-        return zlib.decompress(self._spool.read(block.size)).decode()
+        return zstd.decompress(self._spool.read(block.size)).decode()
 
     def records(self, block: Block) -> Iterator[Record]:
         """Up to any damage. The jump in `seq` after it tells the analysis that events are missing."""

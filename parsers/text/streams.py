@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import Any
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 HEAD_BYTES = 512  # enough to tell every format by
 PIECE_BYTES = 256 << 10
