@@ -41,7 +41,7 @@ class Focus(NamedTuple):
         groups: dict[object, list[PackedTrace]] = defaultdict(list)
         for trace in traces:
             groups[_server_of(trace), axes(trace.rank).get("DP")].append(trace)
-        records = {}
+        records: dict[PackedTrace, Iterator[Record]] = {}
         for group in groups.values():
             wanted = {block for trace in group for block in _last_blocks(trace, END_ROWS / len(traces))}
             folded = fold_group(group, wanted | self._blocks_in(group))
