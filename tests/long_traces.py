@@ -132,7 +132,7 @@ def origin(place):
 
 
 def call(event, fields, place=None):
-    return Line(0, 0, event, fields + origin(place or event))
+    return Line(0, 0, event, origin(place or event) + fields)
 
 
 def write_packed(path, rank, records, max_bytes=1 << 40, after_a_write=lambda file: None):

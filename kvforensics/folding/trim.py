@@ -5,7 +5,6 @@ usage: python -m kvforensics.folding.trim TRACE SIZE KEEP    (of its first SIZE 
 
 import contextlib
 import gzip
-import os
 import sys
 from itertools import accumulate
 from typing import BinaryIO
@@ -43,6 +42,4 @@ def _last_blocks(trace: PackedTrace, share: float) -> set[int]:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(AttributeError, OSError):  # it has inherited the scheduler's core
-        os.sched_setaffinity(0, range(os.cpu_count() or 1))
     trim(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.stdout.buffer)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 MAX_FRAMES = 48
+MAX_PLACES = 20_000  # a server has some hundreds
 OWN_FOLDER = os.path.dirname(__file__)
 # Layers that only pass a call on. The line worth naming is above them.
 PLUMBING_FILES = (
@@ -45,14 +46,12 @@ class Caller(NamedTuple):
         return f" rid={token(self.rid)}" if self.rid is not None else ""
 
 
-class _Code(NamedTuple):
-    code: CodeType  # kept alive, so that its id is not reused
-    file: str | None  # None for plumbing
-    evicts: bool
-    has_request: bool
-    is_ceiling: bool
-    is_outermost: bool
-    is_ours: bool
+class _Place(NamedTuple):
+    """What is the same for all calls from one stack."""
+
+    of_no_request: Caller
+    # Innermost first, the frames that have a local named `req`: each one's depth, and whether the tree is evicting.
+    with_a_request: list[tuple[int, bool]]
 
 
 @lru_cache(maxsize=4096)  # every step names every running request
@@ -64,48 +63,73 @@ def token(rid: object) -> str:
     return quote(text, safe="", errors="replace").replace(".", "%2E") or "%"
 
 
-_described: dict[int, _Code] = {}  # by id, since hashing a code object walks all of it
-
-
-def _describe(code: CodeType) -> _Code:
-    plumbing = code.co_name in PLUMBING_FUNCTIONS or any(part in code.co_filename for part in PLUMBING_FILES)
-    _described[id(code)] = _Code(
-        code,
-        file=None if plumbing else quote(os.path.basename(code.co_filename)),
-        evicts="evict" in code.co_name,
-        has_request="req" in code.co_varnames + code.co_cellvars,
-        is_ceiling=code.co_name.startswith(CEILINGS),
-        is_outermost=code.co_name.startswith(OUTERMOST),
-        is_ours=code.co_filename.startswith(OWN_FOLDER),
-    )
-    return _described[id(code)]
+_codes: dict[int, CodeType] = {}  # by id, since hashing a code object walks all of it; kept so that no id is reused
+_outermost: set[int] = set()
+_places: dict[Stack, _Place] = {}  # by the stack with our own frames
 
 
 def caller() -> Caller:
-    frame: FrameType | None = sys._getframe(1)
-    rid, site, evicting, seeks_the_request = None, None, False, True
+    frames, (of_no_request, with_a_request) = _here()
+    for depth, evicting in with_a_request:
+        rid = getattr(frames[depth].f_locals.get("req"), "rid", None)
+        if rid is not None:
+            return Caller(rid, of_no_request.site, evicting, of_no_request.stack)
+    return of_no_request
+
+
+def caller_for(rid: str | None) -> Caller:
+    """Where the request is known. Reading a frame's locals is half of what `caller` costs."""
+    who = _here()[1].of_no_request
+    return Caller(rid, who.site, False, who.stack)
+
+
+def _here() -> tuple[list[FrameType], _Place]:
+    frame: FrameType | None = sys._getframe(2)
+    frames: list[FrameType] = []
+    numbers: list[int] = []
+    while frame is not None:
+        frames.append(frame)
+        numbers += (code := id(frame.f_code), frame.f_lasti)
+        frame = None if code in _outermost else frame.f_back
+    key = tuple(numbers)
+    place = _places.get(key)
+    if place is None:
+        if len(_places) > MAX_PLACES:
+            _places.clear()
+        place = _places[key] = _describe(frames)
+    return frames, place
+
+
+def _describe(frames: list[FrameType]) -> _Place:
+    site, evicting, seeks_the_request = None, False, True
     stack: list[int] = []
-    while frame is not None and len(stack) < 2 * MAX_FRAMES:
-        code_id = id(frame.f_code)
-        code = _described.get(code_id) or _describe(frame.f_code)
-        if not code.is_ours:
-            stack += (code_id, frame.f_lasti)
-            if site is None and code.file:
-                site = f"{code.file}:{frame.f_lineno}"
-            if code.is_outermost:
-                break
-            if seeks_the_request and not code.is_ceiling:
-                evicting = evicting or code.evicts
-                if code.has_request:
-                    rid = getattr(frame.f_locals.get("req"), "rid", None)
-            seeks_the_request = seeks_the_request and rid is None and not code.is_ceiling
-        frame = frame.f_back
-    return Caller(rid, site or "unknown", evicting, tuple(stack))
+    with_a_request = []
+    for depth, frame in enumerate(frames):
+        code = _codes[id(frame.f_code)] = frame.f_code
+        if code.co_filename.startswith(OWN_FOLDER):
+            continue
+        if len(stack) < 2 * MAX_FRAMES:
+            stack += (id(code), frame.f_lasti)
+        if site is None and not _is_plumbing(code):
+            site = f"{quote(os.path.basename(code.co_filename))}:{frame.f_lineno}"
+        if code.co_name.startswith(OUTERMOST):
+            _outermost.add(id(code))
+            break
+        seeks_the_request = seeks_the_request and not code.co_name.startswith(CEILINGS)
+        if seeks_the_request:
+            evicting = evicting or "evict" in code.co_name
+            if "req" in code.co_varnames + code.co_cellvars:
+                with_a_request.append((depth, evicting))
+    return _Place(Caller(None, site or "unknown", evicting, tuple(stack)), with_a_request)
+
+
+def _is_plumbing(code: CodeType) -> bool:
+    return code.co_name in PLUMBING_FUNCTIONS or any(part in code.co_filename for part in PLUMBING_FILES)
 
 
 def spell_stack(stack: Stack) -> str:
     """`file:line:function`, outermost first."""
-    frames = (_spell_frame(_described[code].code, offset) for code, offset in zip(stack[::2], stack[1::2], strict=True))
+    frames = (_spell_frame(_codes[code], offset) for code, offset in zip(stack[::2], stack[1::2], strict=True))
     return ",".join(reversed(list(frames)))
 
 

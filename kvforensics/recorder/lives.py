@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import lines
-from .callers import Caller, caller
+from .callers import Caller, caller, caller_for
 from .guard import Call, Guard
 from .writer import line
 
@@ -42,7 +42,7 @@ class Lives:
                 rid = req.rid
                 self._open[rid] = weakref.ref(req, lambda _: self._destroyed.append(rid))
                 self._absent.discard(rid)
-                self._put(lines.called, "queue", caller()._replace(rid=rid))
+                self._put(lines.called, "queue", caller_for(rid))
         return call()
 
     def retract(self, call: Call, req: Any, *_: Any) -> Any:
@@ -70,7 +70,7 @@ class Lives:
 
     def _exit(self, rid: str, how: str) -> None:
         if rid in self._open:
-            self._put(lines.called, "exit", caller()._replace(rid=rid), f" how={how}")
+            self._put(lines.called, "exit", caller_for(rid), f" how={how}")
 
     def _end(self, rid: str, how: str) -> None:
         self._exit(rid, how)

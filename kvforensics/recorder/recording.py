@@ -10,7 +10,7 @@ from typing import Any
 
 from . import lines
 from .batches import Batch
-from .callers import Caller, caller, token
+from .callers import Caller, caller, caller_for, token
 from .census import Census
 from .guard import Call, Guard
 from .holders import row_of
@@ -146,15 +146,14 @@ class Recording:
         if result is None:  # too few rows were free
             return None
         with self.guard:
-            who = caller()
             for req in new:
-                self.put(lines.moved, "draw", "req", who._replace(rid=req.rid, evicting=False), [row_of(req)])
+                self.put(lines.moved, "draw", "req", caller_for(req.rid), [row_of(req)])
         return result
 
     def free_row(self, call: Call, rows: Any, req: Any, *_: Any) -> Any:
         with self.guard:
             if row_of(req) is not None and id(rows) not in self._inside:
-                self.put(lines.moved, "free", "req", caller()._replace(rid=req.rid), [row_of(req)])
+                self.put(lines.moved, "free", "req", caller_for(req.rid), [row_of(req)])
         return self.quietly(call, rows)
 
     def alloc_bare_rows(self, call: Call, rows: Any, *_: Any) -> Any:
@@ -178,8 +177,8 @@ class Recording:
     def match(self, call: Call, _: Any, params: Any, *__: Any) -> Any:
         result = call()
         with self.guard:
-            who, node = caller(), result.last_device_node
-            who = who._replace(rid=getattr(params.req, "rid", who.rid))
+            who = caller_for(params.req.rid) if hasattr(params.req, "rid") else caller()
+            node = result.last_device_node
             length = result.device_prefix_len if hasattr(result, "device_prefix_len") else len(result.device_indices)
             # The Rust core cannot be hooked, but only a split makes a node that no insert returned.
             if length and self.tips.is_new(node):
@@ -212,7 +211,8 @@ class Recording:
         with self.guard:  # before the call, which may raise on an underflow
             is_a_lock = node is not None and not cache.disable and id(cache) not in self._inside
             if is_a_lock and self.scope is Scope.LEDGER:
-                self.put(lines.at_node, op, caller(), self.tips.of(node), self.page)
+                if tip := self.tips.of(node):  # the root has no lock
+                    self.put(lines.at_node, op, caller(), tip, self.page)
             elif is_a_lock:
                 (self.census.locked if op == "lock" else self.census.unlocked)(node, caller())
         return self.quietly(call, cache)
@@ -228,7 +228,7 @@ class Recording:
             raise
         finally:
             with self.guard:
-                self.put(lines.called, "finish", caller()._replace(rid=arguments[0].rid), raised)
+                self.put(lines.called, "finish", caller_for(arguments[0].rid), raised)
 
     def extend(self, call: Call, batch: Any, *_: Any) -> Any:
         return self._prepare(call, batch, decoding=False)

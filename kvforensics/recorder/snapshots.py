@@ -63,6 +63,10 @@ class Mailbox:
         self._collected = 0
         self._gives_up_at = float("inf")
 
+    @property
+    def is_in_use(self) -> bool:
+        return self._tensor is not None
+
     def post(self, snapshot: Snapshot, tensor: Any) -> None:
         import torch  # the server has loaded it, but `record` itself has not
 

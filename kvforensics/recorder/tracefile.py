@@ -10,6 +10,7 @@ from kvforensics.parsers.packed.records import GZIP, MAGIC
 from .folder import create_in_use
 from .trimming import Trim
 
+LEVEL = 8
 # As shares of the limit
 TRIM_AT = 0.7  # which leaves room for what is written meanwhile
 KEEP = 0.35
@@ -22,7 +23,7 @@ class TraceFile:
         self._path, self._descriptor = create_in_use(wanted)
         self._max_bytes = max_bytes
         self._size = 0
-        self._deflate = zlib.compressobj(wbits=GZIP)
+        self._deflate = zlib.compressobj(LEVEL, wbits=GZIP)
         self._trim_at = TRIM_AT * max_bytes
         self._trim: Trim | None = None
         self._cannot_trim = False
@@ -38,7 +39,7 @@ class TraceFile:
             # What is trimmed must end with a block, and with a gzip member.
             before, magic, after = text.partition(MAGIC)
             self._append(self._deflate.compress(before.encode()) + self._deflate.flush())
-            self._deflate, text = zlib.compressobj(wbits=GZIP), magic + after
+            self._deflate, text = zlib.compressobj(LEVEL, wbits=GZIP), magic + after
             self._start_a_trim()
         if text:
             self._append(self._deflate.compress(text.encode()) + self._deflate.flush(zlib.Z_SYNC_FLUSH))

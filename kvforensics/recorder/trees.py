@@ -36,6 +36,8 @@ class Tips:
         """The tip that an insert hung its new pages from, and the first location of each of them."""
         page, shared = self.page, result.prefix_len
         node = getattr(result, "last_device_node", None)
+        if isinstance(node, int) and node in self.known and shared >= len(params.key):  # as most inserts are
+            return self.known[node], None
         if node is not None and hasattr(self.cache, "path_device_indices"):
             path = self.cache.path_device_indices(node)
             if isinstance(node, int):

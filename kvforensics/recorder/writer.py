@@ -3,18 +3,16 @@
 import atexit
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvforensics.parsers.packed.packer import Packer
-from kvforensics.parsers.packed.records import Each, Line, Record
-
 from . import snapshots
-from .callers import Stack, spell_stack
+from .pen import Pen
 from .snapshots import Snapshot
 from .tracefile import TraceFile
 
@@ -24,23 +22,14 @@ CLOSE_SECONDS = 3.0
 LAST_DEVICE_SECONDS = 1.0  # of those; after a fault a device never answers
 MAX_BACKLOG = 500_000
 MAX_UNWRITTEN = 2000
-MAX_STACKS = 20_000  # a server has some hundreds
-UNSTAMPED = (0, 0)  # in place of a record's time and `seq`
 logger = logging.getLogger("kvforensics")
-
-
-class Draft(NamedTuple):
-    """A record that still lacks its time, its `seq` and the number of its stack."""
-
-    record: Record
-    stack: Stack = ()
 
 
 class Entry(NamedTuple):
     """Something that happened. Its lines are made later, on the writer's thread."""
 
     time: float
-    make_lines: Callable[..., Iterable[Draft]]
+    make_lines: Callable[..., None]  # it gets the Pen, and then the arguments
     arguments: tuple[Any, ...]
 
     @property
@@ -48,8 +37,7 @@ class Entry(NamedTuple):
         return any(isinstance(argument, Snapshot) and not argument.has_arrived for argument in self.arguments)
 
 
-def line(event: str, fields: str = "") -> list[Draft]:
-    return [Draft(Line(*UNSTAMPED, event, fields))]
+line = Pen.line
 
 
 def report(message: str) -> None:
@@ -61,12 +49,9 @@ class Writer:
         self.queue: deque[Entry] = deque()
         self.stopped = False
         self._file = TraceFile(Path(path), max_bytes)
-        self._packer = Packer(rank)
-        self._seq = 1
-        self._utc_offset = 0
+        self._pen = Pen(rank)
         self._last_written = time.time()
         self._gaps: set[str] = set()
-        self._stacks: dict[Stack, int] = {}
         self._closes_for: str | None = None
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kvforensics-recorder", daemon=True)
@@ -95,6 +80,8 @@ class Writer:
         self.stopped = True
 
     def _run(self) -> None:
+        with contextlib.suppress(AttributeError, OSError):  # SGLang may have bound the scheduler to one core
+            os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
         try:
             while not self.stopped:
                 self._wake.wait(FLUSH_SECONDS)
@@ -113,54 +100,39 @@ class Writer:
             self._file.give_up_trimming()
 
     def _drain(self) -> None:
-        self._utc_offset = time.localtime().tm_gmtoff
-        lines: list[str] = []
+        pen = self._pen
+        pen.read_the_zone()
         while self.queue and not self.stopped:
             entry = self.queue.popleft()
-            if lines and entry.waits_for_the_device:
-                self._write(lines)  # a hung device must not hold back what is known
-            lines += [self._pack(entry.time, draft) for draft in self._lines_of(entry)]
-            if len(lines) > MAX_UNWRITTEN:
-                self._write(lines)
-        self._write(lines)
+            # A hung device must not hold back what is known.
+            if len(pen.unwritten) > MAX_UNWRITTEN or (snapshots.MAILBOX.is_in_use and entry.waits_for_the_device):
+                self._write()
+            self._last_written = entry.time
+            pen.set_time(entry.time)
+            try:
+                entry.make_lines(pen, *entry.arguments)
+            except Exception as error:
+                self._leave_a_gap(error)
+        self._write()
 
-    def _lines_of(self, entry: Entry) -> list[Draft]:
-        """An entry that cannot be read leaves a gap, and those after it are still written."""
-        try:
-            return list(entry.make_lines(*entry.arguments))
-        except Exception as error:
-            cause = "the device does not answer" if isinstance(error, TimeoutError) else type(error).__name__
-            why = f"some calls are left out: {cause}"
-        if why in self._gaps:
-            return []
-        self._gaps.add(why)
-        report(why)
-        return line("gap", f" why={why}")
+    def _leave_a_gap(self, error: Exception) -> None:
+        cause = "the device does not answer" if isinstance(error, TimeoutError) else type(error).__name__
+        why = f"some calls are left out: {cause}"
+        if why not in self._gaps:
+            self._gaps.add(why)
+            report(why)
+            self._pen.line("gap", f" why={why}")
 
-    def _pack(self, when: float, draft: Draft) -> str:
-        """A stack is written once, before the first line that names it."""
-        record, stack = draft
-        number, definition = self._stacks.get(stack), ""
-        if number is None and stack and len(self._stacks) < MAX_STACKS:
-            number = self._stacks[stack] = len(self._stacks) + 1
-            definition = self._pack(when, *line("stack", f" stack={number} frames={spell_stack(stack)}"))
-        if number and isinstance(record, Line):
-            record = record._replace(fields=f"{record.fields} stack={number}")
-        elif number and isinstance(record, Each):
-            record = record._replace(origin=f"{record.origin} stack={number}")
-        record = record._replace(time=int((when + self._utc_offset) * 1000), seq=self._seq)
-        self._seq += record.events
-        self._last_written = when
-        return definition + self._packer.pack(record)
-
-    def _write(self, lines: list[str]) -> None:
-        self._file.write("".join(lines))
-        lines.clear()
+    def _write(self) -> None:
+        self._file.write("".join(self._pen.unwritten))
+        self._pen.unwritten.clear()
         if self._file.is_full:
             raise OverflowError("the size cap was reached, and the trace's start could not be dropped")
 
     def _end(self, why: str) -> None:
-        self._file.write_last(self._pack(time.time(), *line("end", f" why={why}")))
+        self._pen.set_time(time.time())
+        self._pen.line("end", f" why={why}")
+        self._file.write_last(self._pen.unwritten.pop())
         self.stopped = True
 
     def _stop(self, why: str) -> None:

@@ -1,10 +1,13 @@
 """Records as text that says only what changed, which gzip then shrinks. `unpacker` is its mirror."""
 
+import re
 from typing import cast
 
-from .records import BLOCK_BATCHES, MAGIC, VERSION, Each, Line, Record, Step, batch_number, pack_ids
+from .records import BLOCK_BATCHES, MAGIC, VERSION, Each, Line, Record, Step, pack_ids
 
-NUMBERED = ("batch", "idle", "end")  # these always state their `seq`, so that a line taken out by hand shows
+BEGIN_A_BLOCK = ("batch", "checkpoint")
+NUMBER = re.compile(r" n=(\d+)")
+REQUEST_AND_TIP = re.compile(r" rid=(\S+)(?: tip=(\S+))?")
 
 
 class Packer:
@@ -12,41 +15,56 @@ class Packer:
         self._rank = rank
         self._block: int | None = None  # the number of its first batch
         self._time = self._next_seq = 0
-        # Of the block's steps so far
+        # What the block has said so far
+        self._rid = self._tip = ""
         self._figures: dict[str, int] = {}
         self._rids: list[str] = []
         self._ends: dict[str, int] = {}
 
     def pack(self, record: Record) -> str:
         """One line, and before it a header if it begins a block."""
-        if isinstance(record, Each) and record.rids != self._rids:
-            return "".join(map(self.pack, record.lines()))
-        block = self._block_begun_by(record)
-        header = "" if block is None else self._header(block, record)
+        if isinstance(record, Line):
+            return self.pack_line(*record)
         if isinstance(record, Step):
-            event, fields = "step", self._step(record)
-        elif isinstance(record, Each):
-            event, fields = "each", f" pool={record.pool} ids={_each_id(record)}{record.origin}"
-        else:
-            event, fields = record.event, record.fields
-        seq = f" seq={record.seq}" if record.seq != self._next_seq or event in NUMBERED else ""
-        delay = record.time - self._time
-        self._time, self._next_seq = record.time, record.seq + record.events
-        return f"{header}{delay} {event}{seq}{fields}\n"
+            header = self._header(record.time, record.seq, record.figures["n"])
+            return f"{header}{self._stamp(record.time, record.seq, 'step')}{self._step(record)}\n"
+        if record.rids != self._rids:
+            return "".join(map(self.pack, record.lines()))
+        stamp = self._stamp(record.time, record.seq, "each", record.events)
+        return f"{stamp}{record.origin} pool={record.pool} ids={_each_id(record)}\n"
 
-    def _block_begun_by(self, record: Record) -> int | None:
+    def pack_line(self, time: int, seq: int, event: str, fields: str) -> str:
+        header = ""
+        if event in BEGIN_A_BLOCK and (number := NUMBER.match(fields)):
+            header = self._header(time, seq, int(number[1]))
+        elif self._block is None:
+            header = self._header(time, seq, 0)
+        fields = REQUEST_AND_TIP.sub(self._unless_repeated, fields, count=1)
+        return f"{header}{self._stamp(time, seq, event)}{fields}\n"
+
+    def _header(self, time: int, seq: int, batch: int) -> str:
         """Blocks begin at the same batches on every rank, and each can be read without those before it."""
-        if self._block is None:
-            return 0
-        if isinstance(record, Line) and record.event == "checkpoint":
-            return int(record.words["n"])
-        number = batch_number(record)
-        return number if number and number % BLOCK_BATCHES == 0 and number != self._block else None
-
-    def _header(self, block: int, first: Record) -> str:
-        self._block, self._time, self._next_seq = block, first.time, first.seq
+        if self._block is not None and (batch % BLOCK_BATCHES or batch == self._block):
+            return ""
+        self._block, self._time, self._next_seq = batch, time, seq
+        self._rid = self._tip = ""
         self._figures, self._rids, self._ends = {}, [], {}
-        return f"{MAGIC}{VERSION} n={block} seq={first.seq} time={first.time} rank={self._rank}\n"
+        return f"{MAGIC}{VERSION} n={batch} seq={seq} time={time} rank={self._rank}\n"
+
+    def _stamp(self, time: int, seq: int, event: str, events: int = 1) -> str:
+        """Headers and the end always state their `seq`, so that a line which is taken out shows."""
+        stated = f" seq={seq}" if seq != self._next_seq or event == "end" else ""
+        delay = time - self._time
+        self._time, self._next_seq = time, seq + events
+        return f"{delay} {event}{stated}"
+
+    def _unless_repeated(self, words: re.Match[str]) -> str:
+        rid, tip = words.groups()
+        packed = " rid=" if rid == self._rid else f" rid={rid}"
+        if tip:
+            packed += " tip=" if tip == self._tip else f" tip={tip}"
+        self._rid, self._tip = rid, tip or self._tip
+        return packed
 
     def _step(self, step: Step) -> str:
         changes = "".join(f" {name}={value - self._figures.get(name, 0)}" for name, value in step.figures.items())

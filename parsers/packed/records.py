@@ -1,5 +1,6 @@
 """What a packed trace holds, and the lines of format 1 that each record stands for."""
 
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
@@ -10,6 +11,7 @@ MAGIC = "#KVT version="  # begins each block
 BLOCK_BATCHES = 32
 MAX_RUN = 1024  # ids of one range, so that a short line cannot stand for gigabytes
 GZIP = 16 + zlib.MAX_WBITS
+ORIGIN = re.compile(r" at=\S+(?: stack=\d+)?")  # it packs better at the start of the fields
 EPOCH = datetime(1970, 1, 1)
 
 
@@ -83,12 +85,6 @@ def spell_words(words: dict[str, str]) -> str:
     return "".join(f" {key}={value}" for key, value in words.items())
 
 
-def batch_number(record: Record) -> int | None:
-    if isinstance(record, Step):
-        return record.figures["n"]
-    return int(record.words["n"]) if isinstance(record, Line) and record.event == "batch" else None
-
-
 def pack_ids(ids: Sequence[int]) -> str:
     """`7,1..3` for 7, 1, 2 and 3."""
     parts, start = [], 0
@@ -124,10 +120,14 @@ def unpacked_lines(record: Record, rank: str) -> Iterator[str]:
         reqs = ",".join(f"{rid}:{start}:{start + 1}" for rid, start in zip(record.rids, record.starts, strict=True))
         yield f"{prefix} batch seq={record.seq} n={record.figures['n']} mode=decode{counters} reqs={reqs}\n"
     else:
-        yield f"{prefix} {record.event} seq={record.seq}{_with_each_id(record.fields)}\n"
+        yield f"{prefix} {record.event} seq={record.seq}{_as_in_format_1(record.fields)}\n"
 
 
-def _with_each_id(fields: str) -> str:
+def _as_in_format_1(fields: str) -> str:
+    """With every id, and with `at` and `stack` last."""
+    origin = ORIGIN.match(fields)
+    if origin:
+        fields = fields[origin.end() :] + origin[0]
     before, key, rest = fields.partition(" ids=")
     packed, space, after = rest.partition(" ")
     return f"{before}{key}{','.join(map(str, unpack_ids(packed)))}{space}{after}"

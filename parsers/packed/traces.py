@@ -5,16 +5,19 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import webencodings
+
 from ..errors import InputError
 from ..text.chunks import read_chunks
 from ..text.sources import Source
 from ..text.streams import TRUNCATED, Stream, decompressed, zstd
-from .records import MAGIC, VERSION, Record, is_gzipped_trace, unpacked_lines
+from .records import BLOCK_BATCHES, MAGIC, VERSION, Record, is_gzipped_trace, unpacked_lines
 from .unpacker import Header, read_header, unpack
 
 HELD_BYTES = 1 << 20  # of a trace; more go to a temporary file
-START = re.compile(rf"(?:\ufeff)?{MAGIC}(\d+) ")
+START = re.compile(rf"{MAGIC}(\d+) ")
 HEADER_LINE = re.compile(rf"({MAGIC}.*?)\r?\n".encode())  # no field can hold these words
+CHECKPOINT = b"0 checkpoint "
 DAMAGED = "damaged"  # the name of a note
 
 
@@ -22,6 +25,7 @@ class Block(NamedTuple):
     header: Header
     offset: int
     size: int
+    next_seq: int | None = None  # of the block after it, if nothing was left out between them
 
 
 def is_packed(source: Source) -> bool:
@@ -29,7 +33,7 @@ def is_packed(source: Source) -> bool:
         return False
     if is_gzipped_trace(source.content.head):  # someone has compressed it once more
         source.content = decompressed(source.content, source.notes)
-    start = START.match(source.content.head.decode(errors="replace"))
+    start = START.match(webencodings.decode(source.content.head, "utf-8")[0])
     if start and start[1] != str(VERSION):
         raise InputError(f"{source.name} is a trace of version {start[1][:9]}; upgrade kvforensics to read it")
     return start is not None
@@ -51,6 +55,8 @@ class PackedTrace:
     def _add(self, header: Header, text: bytes) -> None:
         if self.blocks and (header.n <= self.blocks[-1].header.n or header.rank != self.rank):
             raise InputError(f"{self.source.name} holds several traces, one after the other; pass each as its own file")
+        if self.blocks and header.n == self.blocks[-1].header.n + BLOCK_BATCHES and not text.startswith(CHECKPOINT):
+            self.blocks[-1] = self.blocks[-1]._replace(next_seq=header.seq)
         self.blocks.append(Block(header, self._spool.tell(), self._spool.write(zstd.compress(text, level=1))))
 
     def _note_damage(self) -> None:
@@ -68,11 +74,12 @@ class PackedTrace:
         return zstd.decompress(self._spool.read(block.size)).decode()
 
     def records(self, block: Block) -> Iterator[Record]:
-        """Up to any damage. The jump in `seq` after it tells the analysis that events are missing."""
+        """None of a damaged block, since each line leans on those before it. The jump in `seq` then shows a hole."""
         try:
-            yield from unpack(block.header, self.text(block))
+            return iter(unpack(block.header, self.text(block), block.next_seq))
         except ValueError:
             self._note_damage()
+            return iter(())
 
     def all_records(self) -> Iterator[Record]:
         return (record for block in self.blocks for record in self.records(block))

@@ -1,14 +1,15 @@
 """One block's text as records. `packer` is its mirror."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .records import MAGIC, VERSION, Each, Line, Record, Step, unpack_ids, words_of
 
 HEADER = re.compile(rf"{MAGIC}{VERSION} n=(\d{{1,15}}) seq=(\d{{1,15}}) time=(\d{{1,14}}) rank=([A-Z_0-9 ]*)")
 LINE = re.compile(r"(-?\d{1,13}) ([a-z]+)(?: seq=(\d{1,15}))?((?: .*)?)")
-EACH = re.compile(r" pool=(\S+) ids=(\S+)(.*)")
+EACH = re.compile(r"(.*?) pool=(\S+) ids=(\S+)")
+REQUEST_AND_TIP = re.compile(r" rid=(\S*)(?: tip=(\S*))?")
 
 
 class Header(NamedTuple):
@@ -23,22 +24,26 @@ def read_header(line: str) -> Header:
     return Header(int(n), int(seq), int(time), rank)
 
 
-def unpack(header: Header, text: str) -> Iterator[Record]:
-    """`text` is the lines below the header. A line that makes no sense raises a ValueError."""
-    time, seq, steps = header.time, header.seq, _Steps()
-    record: Record
+def unpack(header: Header, text: str, next_seq: int | None) -> list[Record]:
+    """`text` is the lines below the header. Raises a ValueError if one makes no sense, or some are missing."""
+    time, seq, said = header.time, header.seq, _Said()
+    records: list[Record] = []
     for line in text.splitlines():
         delay, event, stated_seq, fields = _groups(LINE, line)
+        if event == "end" and stated_seq != str(seq):
+            raise ValueError("lines are missing")
         time += int(delay)
         seq = int(stated_seq) if stated_seq else seq
         if event == "step":
-            record = steps.step(time, seq, fields)
+            records.append(said.step(time, seq, fields))
         elif event == "each":
-            record = steps.each(time, seq, fields)
+            records.append(said.each(time, seq, fields))
         else:
-            record = Line(time, seq, event, fields)
-        seq += record.events
-        yield record
+            records.append(Line(time, seq, event, REQUEST_AND_TIP.sub(said.request_and_tip, fields, count=1)))
+        seq += records[-1].events
+    if next_seq not in (None, seq):
+        raise ValueError("lines are missing")
+    return records
 
 
 def _groups(pattern: re.Pattern[str], text: str) -> tuple[str, ...]:
@@ -47,13 +52,19 @@ def _groups(pattern: re.Pattern[str], text: str) -> tuple[str, ...]:
     raise ValueError("no line of a packed trace")
 
 
-class _Steps:
-    """What a block's steps have said so far."""
+class _Said:
+    """What a block has said so far."""
 
     def __init__(self) -> None:
+        self._rid = self._tip = ""
         self._figures: dict[str, int] = {}
         self._rids: list[str] = []
         self._ends: dict[str, int] = {}
+
+    def request_and_tip(self, words: re.Match[str]) -> str:
+        rid, tip = words.groups()
+        self._rid, self._tip = rid or self._rid, tip or self._tip
+        return f" rid={self._rid}" if tip is None else f" rid={self._rid} tip={self._tip}"
 
     def step(self, time: int, seq: int, fields: str) -> Step:
         changes = words_of(fields)
@@ -70,7 +81,7 @@ class _Steps:
         return Step(time, seq, self._figures, self._rids, starts)
 
     def each(self, time: int, seq: int, fields: str) -> Each:
-        pool, packed, origin = _groups(EACH, fields)
+        origin, pool, packed = _groups(EACH, fields)
         ids: Sequence[int | None]
         ids = unpack_ids(packed) if ".." in packed else [int(id_) if id_ else None for id_ in packed.split(",")]
         if len(ids) != len(self._rids):

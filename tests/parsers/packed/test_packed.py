@@ -1,0 +1,109 @@
+"""Trace format 2, as the recorder writes it and as people pass it on."""
+
+import bz2
+import gzip
+import random
+import tarfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from long_traces import Server, write_packed
+from support import FIXTURES
+
+import kvforensics
+from kvforensics.parsers.packed.records import Each, Line, Step, pack_ids, unpack_ids
+
+COMPARED = ("line", "time", "rank", "kind", "rid", "slots", "tip", "site", "stack", "value", "available", "text")
+
+
+@pytest.fixture
+def leak(tmp_path):
+    return write_packed(tmp_path / "TP0.kvt", "TP0", Server(faults={40: "leak"}).records(120))
+
+
+def events(path):
+    return kvforensics.read_events(path).drop_nulls("seq").select(COMPARED)
+
+
+@given(st.lists(st.one_of(st.integers(-2, 9).map(lambda n: [n]), st.integers(0, 2500).map(range))))
+def test_ids_keep_their_order_and_their_repeats(parts):
+    ids = [id_ for part in parts for id_ in part]
+    assert unpack_ids(pack_ids(ids)) == ids
+
+
+def test_a_step_reads_as_the_lines_of_format_1(tmp_path):
+    figures = {"available": 8, "evictable": 0, "protected": 4}
+    records = [
+        Line(0, 0, "begin", " version=2"),
+        Step(0, 0, {"n": 1} | figures, ["a", "b"], [4, 6]),
+        Each(0, 0, "kv", ["a", "b"], [7, None], " at=x.py:1 stack=2"),
+        Step(0, 0, {"n": 2} | figures | {"available": 4}, ["b", "a"], [7, 9]),
+        Each(0, 0, "kv", ["c"], [8], " at=x.py:1"),
+        Line(0, 0, "free", " at=x.py:2 stack=3 pool=kv rid=c ids=9,3..5"),
+    ]
+    history = kvforensics.history(write_packed(tmp_path / "main.kvt", "", records), rid="a").events
+    assert [line.text for line in history] == [
+        "#KVT batch seq=2 n=1 mode=decode available=8 evictable=0 protected=4 reqs=a:4:5,b:6:7",
+        "#KVT draw seq=3 pool=kv rid=a ids=7 at=x.py:1 stack=2",
+        "#KVT batch seq=4 n=2 mode=decode available=4 evictable=0 protected=4 reqs=b:7:8,a:9:10",
+    ]
+    assert [line.text for line in kvforensics.history(tmp_path, rid="c").events] == [
+        "#KVT draw seq=5 pool=kv rid=c ids=8 at=x.py:1",
+        "#KVT free seq=6 pool=kv rid=c ids=9,3,4,5 at=x.py:2 stack=3",
+    ]
+
+
+SAVED = {
+    "unzipped": gzip.decompress,
+    "zipped again": gzip.compress,
+    "bzip2": bz2.compress,
+    "crlf": lambda data: gzip.decompress(data).replace(b"\n", b"\r\n"),
+    "bom": lambda data: b"\xef\xbb\xbf" + gzip.decompress(data),
+    "utf-16": lambda data: gzip.decompress(data).decode().encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_trace_as_people_save_it_gives_the_same_events(form, leak, tmp_path):
+    (saved := tmp_path / "saved").write_bytes(SAVED[form](leak.read_bytes()))
+    assert events(saved).equals(events(leak))
+
+
+def test_a_trace_in_a_bundle_gives_the_same_events(leak, tmp_path):
+    with tarfile.open(tmp_path / "run.tar.gz", "w:gz") as bundle:
+        bundle.add(leak, "run/TP0.kvt")
+    assert events(tmp_path / "run.tar.gz").equals(events(leak))
+
+
+def test_a_trace_that_is_cut_anywhere_keeps_its_start_and_invents_nothing(leak, tmp_path):
+    data, whole = leak.read_bytes(), events(leak)
+    for size in random.Random(0).sample(range(400, len(data) - 20), 12):
+        (cut := tmp_path / "cut").write_bytes(data[:size])
+        own = events(cut)
+        assert own.equals(whole.head(own.height)) and own.height > 0.5 * whole.height * size / len(data) - 20
+        assert [spot for spot in kvforensics.analyze(cut).coverage.blind_spots if "archive" in spot] == []
+
+
+def test_a_line_that_is_taken_out_proves_nothing(tmp_path):
+    path = write_packed(tmp_path / "TP0.kvt", "TP0", Server().records(120))
+    lines = gzip.decompress(path.read_bytes()).splitlines(keepends=True)
+    for index in random.Random(0).sample(range(40, len(lines) - 1), 25):
+        path.write_bytes(b"".join(lines[:index] + lines[index + 1 :]))
+        analysis = kvforensics.analyze(path)
+        assert not any(found.is_proven for found in analysis.findings), lines[index]
+        assert any("damaged" in spot for spot in analysis.coverage.blind_spots), lines[index]
+
+
+def test_what_cannot_be_read_says_why(leak, tmp_path):
+    text = gzip.decompress(leak.read_bytes())
+    for data, why in ((text.replace(b"version=2", b"version=3"), "version 3; upgrade"), (text * 2, "several traces")):
+        leak.write_bytes(data)
+        with pytest.raises(kvforensics.InputError, match=why):
+            kvforensics.analyze(leak)
+
+
+def test_a_stored_trace_of_a_real_server_still_opens():
+    [found] = kvforensics.analyze(FIXTURES / "v2").findings
+    assert (found.kind, found.certainty, found.ranks) == ("leak", "proven", ("TP0", "TP1"))
+    assert all(line.stack for line in found.evidence)
