@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import lines
+from . import fork, lines
 from .callers import Caller, token
 from .holders import Held, holders_of, holdings, joined
 from .pools import Pools, free_lists
@@ -52,7 +52,7 @@ class Census:
                 del self._locks[_key(node)]
 
     def take(self) -> None:
-        if self._is_too_early():
+        if self._is_too_early() or fork.is_unfit_for_a_census(self._scheduler):
             return
         began = time.monotonic()
         holders = holders_of(self._scheduler)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from . import fork
+
 # By the attribute that holds it. Any other pool is named after its attribute.
 NAMES = {
     "token_to_kv_pool_allocator": "kv",
@@ -21,7 +23,8 @@ MAX_DEPTH = 2
 def free_lists(allocator: Any) -> list[Any]:
     """Tensors or lists of page ids."""
     lists = [getattr(allocator, name, None) for name in FREE_LISTS]
-    return [ids for ids in (*lists, *getattr(allocator, "staged_pages", ())) if ids is not None]
+    lists += [*getattr(allocator, "staged_pages", ()), *fork.withheld(allocator)]
+    return [ids for ids in lists if ids is not None]
 
 
 def _leaves_under(owner: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:

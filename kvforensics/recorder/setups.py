@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from enum import IntEnum, auto
 from typing import Any
 
+from . import fork
 from .pools import Pools
 
 
@@ -36,8 +37,13 @@ def _classes(pools: Pools) -> list[type]:
     return list(dict.fromkeys(type(part) for part in (pools.allocator, pools.rows, pools.tree, *pools.leaves.values())))
 
 
+def _forks(scheduler: Any) -> list[str]:
+    """A class's name says nothing of what a fork has made of it."""
+    return [fork.NAME] if fork.is_the_fork(scheduler) else []
+
+
 def unknown_holders(scheduler: Any, pools: Pools) -> list[str]:
-    names = [owner.__name__ for owner in _classes(pools) if owner.__name__ not in KNOWN_AT_IDLE]
+    names = _forks(scheduler) + [owner.__name__ for owner in _classes(pools) if owner.__name__ not in KNOWN_AT_IDLE]
     if getattr(scheduler, "uocr_runtime", None) is not None:
         names.append(type(scheduler.uocr_runtime).__name__)
     return names + _flags_among(scheduler, UNKNOWN_AT_IDLE)
@@ -45,6 +51,7 @@ def unknown_holders(scheduler: Any, pools: Pools) -> list[str]:
 
 def beyond_the_ledger(scheduler: Any, pools: Pools, understood: set[type]) -> Iterator[str]:
     """`understood` is the classes on which every hook has attached."""
+    yield from _forks(scheduler)
     yield from _flags_among(scheduler, BEYOND_THE_LEDGER + UNKNOWN_AT_IDLE)
     if getattr(scheduler.server_args, "disaggregation_mode", "null") != "null":
         yield "--disaggregation-mode"

@@ -11,9 +11,12 @@ LISTENS = (b"Uvicorn running on", b"ready to roll", b"Dummy health check server 
 GRACE_SECONDS = 3.0  # a scheduler begins its trace just after it has told the web server that it is ready
 INSTALL = "install kvforensics beside SGLang, and set KVFORENSICS_RECORD to a folder"
 IN_A_CONTAINER = f"The server runs in a container: there, {INSTALL} that is mounted."
+FORKS_LAUNCHERS = ("flliper.srt.pdflip.launcher", "sglang.srt.weg2.launcher")
 # By a word of the command. The first that is there wins.
 CURES = {
+    **dict.fromkeys(FORKS_LAUNCHERS, f"The fork's launcher gives its ranks a PYTHONPATH of their own: {INSTALL}."),
     "SGLANG_PLUGINS": "The command sets SGLANG_PLUGINS: add kvforensics to that list.",
+    "FLLIPER_PLUGINS": "The command sets FLLIPER_PLUGINS: add kvforensics to that list.",
     "PYTHONPATH": f"The command sets PYTHONPATH, which brings the recorder: keep the old value, or {INSTALL}.",
     **dict.fromkeys(("docker", "podman", "kubectl", "apptainer", "singularity", "enroot"), IN_A_CONTAINER),
     **dict.fromkeys(("ray", "--use-ray"), f"Ray's workers have their own environment: on each node, {INSTALL}."),
