@@ -28,6 +28,8 @@ ALLOCATOR = {
     "clear": "clear",
     "free_group_begin": "group_begin",
     "free_group_end": "group_end",
+    "flush_free_group?": "quietly",
+    "reclaim_abandoned_free_group?": "quietly",
 }
 PAGED = {
     "alloc_extend": "alloc",

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import lines
+from . import lines, swaps
 from .batches import Batch
 from .callers import Caller, caller, caller_for, token
 from .census import Census
@@ -39,6 +39,7 @@ class Recording:
         self._inside: set[int] = set()  # objects on which a recorded call is running, whose inner calls would repeat it
         self._batch: Batch | None = None  # that is being prepared
         self._groups: dict[int, set[int]] = {}  # the pages that each allocator's open free group has freed
+        swaps.watch(scheduler, lambda name: self._swapped(scheduler, name))
 
     def put(self, make: Callable[..., Any], *arguments: Any) -> None:
         self._busy = self.census.is_wanted = True
@@ -64,6 +65,11 @@ class Recording:
 
     def _failed(self, error: BaseException) -> None:
         self.keep_to_batches(f"a hook failed with {type(error).__name__} at {caller().site}")
+
+    def _swapped(self, scheduler: Any, name: str) -> None:
+        with self.guard:
+            self.keep_to_batches(f"the server replaced its {name}")
+            self.pools = Pools(scheduler)  # for the batches' counters
 
     def describe_pools(self) -> None:
         for name, leaf in self.pools.leaves.items():
