@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from . import fork, lines
+from . import fork, host, lines
 from .callers import Caller, token
-from .holders import Held, holders_of, holdings, joined
+from .holders import Held, first_pages, holders_of, holdings, joined
 from .pools import Pools, free_lists
 from .setups import unknown_holders
 from .writer import line
@@ -19,6 +19,7 @@ MAX_IDS = 4096  # of one line
 MAX_LOCKS = 4  # that are named
 MAX_OPEN_LOCKS = 100_000
 PADDING = 0
+HOST_CACHE = " holder=--enable-hierarchical-cache"
 
 
 class Census:
@@ -26,7 +27,8 @@ class Census:
         self.is_wanted = False  # something has happened since the last one
         self._scheduler, self._pools, self._put = scheduler, pools, put
         # An id that was drawn before the recording began is some feature's reserve.
-        self._ids = {name: joined(free_lists(leaf)) for name, leaf in pools.leaves.items()}
+        self._ids = {name: self._free_ids(name) for name in pools.leaves}
+        self._host_nodes = host.Nodes(pools.tree.tree_core) if host.NAME in pools.leaves else None
         self._reported: dict[tuple[str, str], set[int]] = defaultdict(set)
         self._locks: dict[int, list[Caller]] = {}  # by node
         self._reported_locks: dict[str, int] = {}
@@ -42,6 +44,8 @@ class Census:
             memory.clear()
 
     def locked(self, node: Any, who: Caller) -> None:
+        if self._host_nodes:
+            self._host_nodes.note(node)
         if len(self._locks) < MAX_OPEN_LOCKS:
             self._locks.setdefault(_key(node), []).append(who)
 
@@ -56,17 +60,33 @@ class Census:
             return
         began = time.monotonic()
         holders = holders_of(self._scheduler)
-        held = holdings(self._pools, holders)
+        held = holdings(self._pools, holders) | self._held_on_the_host()
         unknown = "".join(f" holder={token(name)}" for name in unknown_holders(self._scheduler, self._pools)[:1])
-        for name, leaf in self._pools.leaves.items():
-            for how, ids in _strays(self._ids[name], joined(free_lists(leaf)), held.get(name)):
-                self._report(name, how, ids.tolist(), unknown)
+        for name, known in self._ids.items():
+            for how, ids in _strays(known, self._free_ids(name), held.get(name)):
+                may_be_missed = (name, how) == (host.NAME, "unheld")  # the tree's nodes cannot be listed
+                self._report(name, how, ids.tolist(), unknown or (HOST_CACHE if may_be_missed else ""))
         if not holders:  # whose locks are in order
             self._report_locks(unknown)
         counted = ",".join(name for name in self._pools.leaves if name in held)
         self._put(line, "census", f" pools={counted}{unknown}")
         self.is_wanted = False
         self._not_before = time.monotonic() + REST * (time.monotonic() - began)
+
+    def _free_ids(self, name: str) -> torch.Tensor:
+        leaf = self._pools.leaves[name]
+        if name == host.NAME:
+            return first_pages(joined(host.free_lists(leaf)), self._pools.page_size(name))
+        return joined(free_lists(leaf))
+
+    def _held_on_the_host(self) -> dict[str, Held]:
+        if self._host_nodes and host.has_storage(self._pools.tree):
+            self._host_nodes = None  # for good, as its threads may keep pages after it is detached
+            del self._ids[host.NAME]
+        if not self._host_nodes:
+            return {}
+        pages = first_pages(joined(self._host_nodes.host_locations()), self._pools.page_size(host.NAME))
+        return {host.NAME: Held(pages, joined(()))}
 
     def _is_too_early(self) -> bool:
         """A decode server puts off some releases until a transfer has drained."""
@@ -82,7 +102,7 @@ class Census:
 
     def _report_locks(self, unknown: str) -> None:
         if not unknown and getattr(self._scheduler.server_args, "enable_hierarchical_cache", False):
-            unknown = " holder=--enable-hierarchical-cache"  # it locks a node while it copies it
+            unknown = HOST_CACHE  # it locks a node while it copies it
         open_locks = [lock for locks in self._locks.values() for lock in locks]
         locked = self._pools.locked()
         for pool, size in locked.items():

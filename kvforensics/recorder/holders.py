@@ -56,7 +56,7 @@ def holdings(pools: Pools, holders: list[Any]) -> dict[str, Held]:
     slots = joined(field_of(holder, field) for holder in holders for field in STATE_FIELDS)
     cached, states = _cached(pools)
     held = {
-        "kv": Held(cached[cached % page == 0] // page, torch.cat([cached, locations]) // page),
+        "kv": Held(first_pages(cached, page), torch.cat([cached, locations]) // page),
         "req": Held(nothing, joined([list(lengths)])),
         # With checkpoints, the tree keeps its states in a pool of their own.
         "mamba": Held(nothing if "checkpoint" in pools.leaves else states, slots[slots > 0]),
@@ -68,6 +68,11 @@ def holdings(pools: Pools, holders: list[Any]) -> dict[str, Held]:
         window = torch.cat([window, _cached_window(pools.tree)])
         held["swa"] = Held(nothing, window[window > 0] // pools.page_size("swa"))
     return held
+
+
+def first_pages(locations: torch.Tensor, page: int) -> torch.Tensor:
+    """Each page as often as its first location is there."""
+    return locations[locations % page == 0] // page
 
 
 def _cached_window(tree: Any) -> torch.Tensor:

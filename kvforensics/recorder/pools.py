@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from . import fork
+from . import fork, host
 
 # By the attribute that holds it. Any other pool is named after its attribute.
 NAMES = {
@@ -49,6 +49,8 @@ class Pools:
             for name, leaf in _leaves_under(getattr(scheduler, root), NAMES[root], 0):
                 if name not in self.leaves and id(leaf) not in self.names:
                     self.leaves[name], self.names[id(leaf)] = leaf, name
+        if (leaf := host.pool_of(scheduler)) is not None:
+            self.leaves[host.NAME], self.names[id(leaf)] = leaf, host.NAME
 
     @property
     def lacking(self) -> list[str]:
@@ -62,7 +64,7 @@ class Pools:
         return int(getattr(self.leaves.get(name), "page_size", 1))
 
     def holds_tokens(self, name: str) -> bool:
-        return hasattr(self.leaves[name], "free_pages")
+        return name == host.NAME or hasattr(self.leaves[name], "free_pages")
 
     @property
     def is_hybrid(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from enum import IntEnum, auto
 from typing import Any
 
-from . import fork
+from . import fork, host
 from .pools import Pools
 
 
@@ -24,6 +24,7 @@ KNOWN_AT_IDLE = {
     *("ReqToTokenPool", "HybridReqToTokenPool", "DecodeReqToTokenPool"),
     *("RadixCache", "MambaRadixCache", "UnifiedRadixCache", "SWARadixCache", "StreamingSession"),
     *("ChunkCache", "SWAChunkCache"),
+    *host.CLASSES,
 }
 # These may hold ids where no census looks.
 UNKNOWN_AT_IDLE = ("enable_lmcache", "dllm_algorithm", "enable_hisparse", "enable_unified_cache_external_linker")

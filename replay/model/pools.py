@@ -98,8 +98,9 @@ REQ = Pool(
 )
 
 CHECKPOINT = Pool(name="checkpoint", label="Checkpoint", unit="slot", id_noun="slot", followed=False)
+HOST = Pool(name="host", label="Host", unit="token", id_noun="page", paged=True, followed=False)
 
-POOLS = {pool.name: pool for pool in (KV, SWA, MAMBA, REQ, CHECKPOINT)}
+POOLS = {pool.name: pool for pool in (KV, SWA, MAMBA, REQ, CHECKPOINT, HOST)}
 FOLLOWED = {name: pool for name, pool in POOLS.items() if pool.followed}
 COUNTERS = {counter: pool for pool in FOLLOWED.values() for counter in pool.counters}
 INT8_CHECKPOINTS = "mamba-int8"  # the tree's Mamba states under ids of their own

@@ -75,3 +75,15 @@ def test_a_feature_is_clean_until_a_request_leaks(name, tmp_path):
     for leak in leaks:
         stacks = {line["role"]: line["stack"] for line in leak["evidence"]}
         assert stacks["drawn"] and stacks["dropped"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("core", ["rust", "python"])
+def test_a_page_that_the_host_pool_never_gets_back_is_found(core, tmp_path):
+    env = {"SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": core}
+    flags = f"{HOST_CACHE} --page-size 4"
+    serve(tmp_path, Spec(flags, shims=("host_cache_on_cpu",), plant="skip_host_free:0:3", env=env))
+    [leak] = json.loads((tmp_path / "verdict.json").read_text())["findings"]
+    assert (leak["kind"], leak["pool"], leak["certainty"]) == ("leak", "host", "suspected")
+    assert leak["amount"] == json.loads((tmp_path / "0.json").read_text())["tokens"]
+    assert any("backup" in frame["function"] for frame in leak["evidence"][0]["stack"])

@@ -7,6 +7,7 @@ The fault `forget` needs neither rank nor n: it skips the whole release of the r
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 FAULT, RANKS, NTH = (os.environ.get("PLANT") or "::0").split(":")
 
@@ -18,7 +19,7 @@ class Plant:
         self.prefills = 0
         self.releasing = None
 
-    def strikes(self, fault, req):
+    def strikes(self, fault, req, **facts):
         import torch.distributed
 
         rank = torch.distributed.get_rank()
@@ -26,7 +27,7 @@ class Plant:
             return False
         self.chances += 1
         if self.chances == int(NTH):
-            truth = {"rid": req.rid, "batch": self.batches, "step": self.prefills}
+            truth = {"rid": req.rid, "batch": self.batches, "step": self.prefills, **facts}
             Path(os.environ["PLANT_TRUTH"], f"{rank}.json").write_text(json.dumps(truth))
         return self.chances == int(NTH)
 
@@ -56,6 +57,11 @@ class Plant:
 
     def free_mamba(self, original, allocator, ids, **named):
         return None if self.strikes("skip_mamba_free", self.releasing) else original(allocator, ids, **named)
+
+    def free_host(self, original, group, ids, **named):
+        """An eviction from the host pool has no request."""
+        skips = self.strikes("skip_host_free", SimpleNamespace(rid=None), tokens=len(ids))
+        return len(ids) if skips else original(group, ids, **named)
 
     def unlock(self, original, cache, node, *arguments, **named):
         if FAULT != "skip_unlock":  # the path of a node on the host makes the Rust core panic
@@ -96,6 +102,8 @@ def install():
     }
     for tree in ("radix_cache.RadixCache", "unified_radix_cache.UnifiedRadixCache"):
         hooks |= {f"mem_cache.{tree}.dec_lock_ref": plant.unlock, f"mem_cache.{tree}.match_prefix": plant.match}
+    if FAULT == "skip_host_free":
+        hooks["mem_cache.pool_host.group.HostPoolGroup.free"] = plant.free_host
     if FAULT == "unknown_cache":
         hooks["managers.scheduler.Scheduler.run_event_loop"] = swap_cache
     for path, hook in hooks.items():
