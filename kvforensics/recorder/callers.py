@@ -18,6 +18,7 @@ PLUMBING_FILES = (
     "/plugins/",
     "rank_consensus",
     "memory_pool.py",
+    "/pool_host/",
 )
 PLUMBING_FUNCTIONS = (
     "lock",

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import lines, swaps
+from . import host, lines, swaps
 from .batches import Batch
 from .callers import Caller, caller, caller_for, token
 from .census import Census
@@ -94,6 +94,8 @@ class Recording:
         result = self.quietly(call, allocator)
         with self.guard:
             pool, who, batch = self.pools.names[id(allocator)], caller(), self._batch
+            if pool == host.NAME:  # the tree draws there for a node, whichever request is at hand
+                who, batch = who._replace(rid=None), None
             if result is None:
                 self._refused(pool, who, arguments)
             elif self.pools.holds_tokens(pool):
