@@ -11,7 +11,7 @@ LOOKAHEAD = 1024  # handles that are tried beyond the newest that is known
 def pool_of(scheduler: Any) -> Any:
     """None where it has other holders too, or where reading the tree may make the Rust core panic."""
     tree, flags = scheduler.tree_cache, scheduler.server_args
-    entries = getattr(getattr(tree, "host_pool_group", None), "entries", ())
+    entries = getattr(getattr(tree, "host_pool_group", None), "entries", [])
     if len(entries) != 1 or not hasattr(getattr(tree, "tree_core", None), "collect_path_info"):
         return None
     pool = entries[0].host_pool
