@@ -32,6 +32,15 @@ class LifeEvent(Event):
 
 
 @dataclass(frozen=True, eq=False)
+class StaleEvent(Event):
+    """The request took a token from batch `n`, which was launched before its release."""
+
+    rid: str
+    n: int
+    site: str | None
+
+
+@dataclass(frozen=True, eq=False)
 class StackEvent(Event):
     stack: int
     spelt: Annotated[str, "value"]

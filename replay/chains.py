@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvforensics.parsers.events import TraceEvent
 from kvforensics.parsers.formats.kinds import Kind
 
-from .findings import LOSSES, TOO_MANY, Crash, Finding, FindingKind
+from .findings import LOSSES, TOO_MANY, Crash, Detail, Finding, FindingKind
 from .merge import MAX_FINDINGS
 from .model.boot import Boot
 from .model.checkpoints import checkpoint_before
@@ -115,6 +115,8 @@ def _explains(boot: Boot, cause: Finding, effect: Finding) -> bool:
     same_pool = cause.pool == effect.pool
     if cause.kind == FindingKind.FAILED_RELEASE:
         return same_request or not effect.rids
+    if cause.detail == Detail.IN_FLIGHT:
+        return same_request
     if cause.kind in TOO_MANY:
         same_ids = not set(cause.slots).isdisjoint(effect.slots) if effect.slots else effect.kind in TOO_MANY
         return same_pool and same_ids

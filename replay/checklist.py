@@ -7,6 +7,7 @@ from .checks.alarms import check_alarms
 from .checks.assertions import check_assertions
 from .checks.blind_spots import check_shared_labels, check_trail_coverage, check_unread_lines
 from .checks.census import check_census_coverage, check_strays
+from .checks.flights import check_releases_in_flight
 from .checks.guards import check_guards
 from .checks.negative_usage import check_negative_usage
 from .checks.omens import check_omens
@@ -37,6 +38,7 @@ CHECKS: tuple[Callable[[Boot], Result], ...] = (
     check_refused_draws,
     check_lost_requests,
     check_second_releases,
+    check_releases_in_flight,
     # The ranks against each other
     check_batches,
     check_exits,

@@ -67,6 +67,8 @@ class Detail(Word):
     LEDGER = auto()
     # Of a double free
     RECYCLED = auto()
+    # Of aliasing
+    IN_FLIGHT = auto()
     # Of a failed release
     SLOT_ABSENT = auto()
 
@@ -96,6 +98,8 @@ class Role(Word):
     QUEUED = auto()
     ADMITTED = auto()
     RETRACTED = auto()
+    IN_FLIGHT = "in flight"
+    STALE_RESULT = "stale result"
     REQUEUED = "re-queued"
     WAITS = auto()
     SHORT = auto()

@@ -29,7 +29,9 @@ def test_expected_result(name):
 
 
 def test_every_fixture_has_an_expectation():
-    found = {path.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("*/*") if path.parent.name not in ("v1", "v2")}
+    found = {
+        path.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("*/*") if path.parent.name not in ("v1", "v2")
+    }
     assert found == set(EXPECTED)
 
 

@@ -16,7 +16,7 @@ from kvforensics.replay.ownership.trace_calls import Call
 
 from .books import Suspects
 
-ALARMS = ("stray", "lost")  # lines that a check reads wherever they stand
+ALARMS = ("stray", "lost", "stale")  # lines that a check reads wherever they stand
 NO_COUNTERS = dict.fromkeys(COUNTERS)
 MAX_SUSPECTS = 100_000
 

@@ -10,7 +10,7 @@ from .writer import Entry
 
 
 class Batch:
-    def __init__(self, batch: Any, decoding: bool, counters: str) -> None:
+    def __init__(self, batch: Any, decoding: bool, counters: lines.Counters) -> None:
         self.entries: list[Entry] = []  # what it does, held back until its own line is written
         self.shares: lines.Shares = []
         self._batch, self._decoding, self._counters = batch, decoding, counters

@@ -62,7 +62,7 @@ SCHEDULER = {
 # SGLang's method -> that of Lives.
 REQUEST = "managers.schedule_batch.Req"
 LIVES = {
-    "managers.scheduler.Scheduler": {"_add_request_to_queue": "queue"},
+    "managers.scheduler.Scheduler": {"_add_request_to_queue": "queue", "process_batch_result": "result"},
     "managers.scheduler_components.output_sender.SenderWrapper": {"send_output": "send"},
     REQUEST: {"reset_for_retract": "retract"},
 }

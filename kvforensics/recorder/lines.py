@@ -1,12 +1,13 @@
 """The trace's lines. These functions run on the writer's thread, where the server does not wait for a tensor."""
 
-from kvforensics.parsers.packed.records import pack_ids, words_of
+from kvforensics.parsers.packed.records import pack_ids, spell_words
 
 from .callers import Caller, token
 from .pen import Pen
 from .snapshots import Snapshot
 
 Shares = list[tuple[str | None, int]]  # each request's count of new tokens
+Counters = dict[str, int]
 Ids = Snapshot | list[int]
 
 
@@ -52,19 +53,22 @@ def shared_out(pen: Pen, pool: str, slots: Snapshot, holders: list[tuple[str, Sn
         moved(pen, "draw", pool, who._replace(rid=owner.get(slot)), [slot])
 
 
-def batch(pen: Pen, n: int, mode: str, counters: str, rids: list[str], starts: Ids, counts: list[int]) -> None:
+def batch(pen: Pen, n: int, mode: str, counters: Counters, rids: list[str], starts: Ids, counts: list[int]) -> None:
     begins = starts if isinstance(starts, list) else starts.values()
     members = ",".join(f"{token(rid)}:{a}:{a + count}" for rid, a, count in zip(rids, begins, counts, strict=False))
     reqs = f" reqs={members}" if members else ""
-    pen.line("batch", f" n={n} mode={mode}{counters}{reqs}")
+    pen.line("batch", f" n={n} mode={mode}{spell_words(counters)}{reqs}")
 
 
-def step(pen: Pen, n: int, counters: str, rids: list[str], starts: Snapshot) -> None:
+def step(pen: Pen, n: int, counters: Counters, rids: list[str], starts: Snapshot) -> None:
     if len(starts.values()) == len(rids):
-        figures = {"n": n} | {name: int(value) for name, value in words_of(counters).items()}
-        pen.step(figures, list(map(token, rids)), starts.values())
+        pen.step({"n": n} | counters, list(map(token, rids)), starts.values())
     else:
         batch(pen, n, "decode", counters, rids, starts, [1] * len(rids))
+
+
+def idle(pen: Pen, counters: Counters) -> None:
+    pen.line("idle", spell_words(counters))
 
 
 def at_node(pen: Pen, op: str, who: Caller, tip: Snapshot | None, page: int, extra: str = "") -> None:

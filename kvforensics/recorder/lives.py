@@ -7,6 +7,7 @@ from typing import Any
 
 from . import lines
 from .callers import Caller, caller, caller_for
+from .flights import NUMBER, Flights, took_a_token
 from .guard import Call, Guard
 from .writer import line
 
@@ -22,6 +23,7 @@ class Lives:
     ) -> None:
         self.is_on = False
         self.guard = Guard(self._failed)
+        self._flights = Flights()
         self._put, self._gap, self._hurry = put, gap, hurry
         self._knows_all_holders = knows_all_holders  # an unknown feature may end a request in its own way
         self._open: dict[str, weakref.ref[Any]] = {}
@@ -48,6 +50,7 @@ class Lives:
     def retract(self, call: Call, req: Any, *_: Any) -> Any:
         with self.guard:
             self._exit(req.rid, "retract")
+            self._flights.retracted(req.rid)
         return call()
 
     def send(self, call: Call, _: Any, message: Any, *__: Any) -> Any:
@@ -56,6 +59,17 @@ class Lives:
             if type(message).__name__ == "AbortReq":
                 self._end(message.rid, "abort")
         return call()
+
+    def result(self, call: Call, _: Any, batch: Any, *__: Any) -> Any:
+        watched = self._flights.overtaken_in(batch)
+        if not watched:
+            return call()
+        try:
+            return call()
+        finally:
+            with self.guard:
+                for rid in took_a_token(watched):
+                    self._put(lines.called, "stale", caller_for(rid), f" n={getattr(batch, NUMBER)}")
 
     # Hooks on a request's attributes
 
@@ -75,11 +89,14 @@ class Lives:
     def _end(self, rid: str, how: str) -> None:
         self._exit(rid, how)
         self._open.pop(rid, None)
+        self._flights.ended(rid)
         self._absent.discard(rid)
 
     # Requests that go missing
 
-    def after_a_batch(self) -> None:
+    def after_a_batch(self, batch: Any, number: int, is_a_prefill: bool) -> None:
+        with self.guard:
+            self._flights.prepared(batch, number, is_a_prefill)
         if self._hurried_batches:
             self._hurried_batches -= 1
             self._hurry()

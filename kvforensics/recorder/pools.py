@@ -1,6 +1,7 @@
 """Finds a scheduler's leaf allocators, whatever wraps them: the objects that keep a free list of their own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 from . import fork, host
@@ -71,17 +72,26 @@ class Pools:
         """Then the tree counts each pool apart."""
         return "mamba" in self.leaves or hasattr(self.allocator, "full_available_size")
 
-    def counters(self) -> str:
-        """As the fields of a trace's line."""
-        tree, rows = self.tree, f" rows_available={self.rows.available_size()}"
-        available = f" available={int(getattr(self.allocator, 'full_available_size', self.allocator.available_size)())}"
-        if not self.is_hybrid:
-            return f"{available} evictable={tree.evictable_size()} protected={tree.protected_size()}{rows}"
-        text = f"{available} evictable={tree.full_evictable_size()} protected={tree.full_protected_size()}{rows}"
+    def counters(self) -> dict[str, int]:
+        return {name: int(read()) for name, read in self._counters.items()}
+
+    @cached_property
+    def _counters(self) -> dict[str, Callable[[], int]]:
+        """By their names in a trace."""
+        tree, is_hybrid = self.tree, self.is_hybrid
+        counters = {
+            "available": getattr(self.allocator, "full_available_size", self.allocator.available_size),
+            "evictable": tree.full_evictable_size if is_hybrid else tree.evictable_size,
+            "protected": tree.full_protected_size if is_hybrid else tree.protected_size,
+            "rows_available": self.rows.available_size,
+        }
         if "mamba" in self.leaves:
-            cached = tree.mamba_evictable_size() + tree.mamba_protected_size() if tree.supports_mamba() else 0
-            text += f" mamba_available={self.leaves['mamba'].available_size()} mamba_cached={cached}"
-        return text
+            counters["mamba_available"] = self.leaves["mamba"].available_size
+            counters["mamba_cached"] = self._cached_states
+        return counters
+
+    def _cached_states(self) -> int:
+        return self.tree.mamba_evictable_size() + self.tree.mamba_protected_size() if self.tree.supports_mamba() else 0
 
     def locked(self) -> dict[str, int]:
         """What the tree's locks protect in each pool, in the pool's own unit."""

@@ -260,7 +260,7 @@ class Recording:
                     self.writer.put(prepared.complete(self._batches))
                 for entry in prepared.entries:
                     self.writer.put(entry)
-            self.lives.after_a_batch()
+            self.lives.after_a_batch(batch, self._batches, is_a_prefill=not decoding)
 
     def idle(self, call: Call, scheduler: Any, *_: Any) -> Any:
         with self.guard:
@@ -269,7 +269,7 @@ class Recording:
                 if counts:
                     self.census.take()
                 self.lives.at_idle()
-                self.writer.put(Entry(time.time(), line, ("idle", self.pools.counters())))
+                self.writer.put(Entry(time.time(), lines.idle, (self.pools.counters(),)))
                 self._busy = False
         try:
             return call()

@@ -134,6 +134,7 @@ class Kind(Word):
     TRACE_QUEUE = auto()
     TRACE_EXIT = auto()
     TRACE_LOST = auto()
+    TRACE_STALE = auto()
     TRACE_STACK = auto()
     TRACE_REFUSED = auto()
     TRACE_BATCH = auto()

@@ -60,6 +60,7 @@ TRACE = (
     _event(Kind.TRACE_QUEUE, "rid=a at=scheduler.py:9 stack=1", "rid"),
     _event(Kind.TRACE_EXIT, "rid=a how=abort at=scheduler.py:9 stack=1", "rid name"),
     _event(Kind.TRACE_LOST, "rid=a how=absent", "rid name"),
+    _event(Kind.TRACE_STALE, "rid=a n=7 at=scheduler.py:9 stack=1", "rid n"),
     _event(Kind.TRACE_STACK, "stack=1 frames=sglang/srt/managers/scheduler.py:9:run_batch", "stack value"),
     _event(Kind.TRACE_REFUSED, "pool=kv rid=a pages=3 at=common.py:9", "pool count"),
     _event(Kind.TRACE_BATCH, f"n=1 mode=extend {COUNTERS} reqs=a:0:8", "n name available evictable protected"),

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -81,7 +81,7 @@ def words_of(fields: str) -> dict[str, str]:
     return {key: value for key, _, value in (word.partition("=") for word in fields.split())}
 
 
-def spell_words(words: dict[str, str]) -> str:
+def spell_words(words: Mapping[str, object]) -> str:
     return "".join(f" {key}={value}" for key, value in words.items())
 
 

@@ -126,6 +126,14 @@ def test_a_second_release_that_raises_is_recorded(rig):
     assert (found.kind, found.rids, list(functions_of(found))) == ("double_free", ("twice",), ["released", "again"])
 
 
+def test_a_release_in_flight_is_a_fault_once_the_stale_result_is_taken(rig):
+    work = [[("skipped", [1, 2, 3], "is overtaken, and skipped")], [("taken", [4, 5, 6], "is overtaken")]]
+    result = rig.record(work)
+    [found] = result.analysis.findings
+    assert (found.kind, found.detail, found.rids, found.certainty) == ("aliasing", "in_flight", ("taken",), "proven")
+    assert (functions_of(found)["released"][-2:], result.replay.reproduced) == (["overtake", "preempt"], None)
+
+
 def test_a_stack_is_written_once_and_names_no_folder(rig):
     rig.record(WORK)
     stacks = kvforensics.read_events(rig.traces).filter(kind="trace_stack")["value"]

@@ -6,6 +6,7 @@ class Req:
         self.rid, self.prompt, self.fault = rid, prompt, fault
         self.req_pool_idx = self.mamba_pool_idx = None
         self.finished_reason = self.to_finish = None
+        self.output_ids = []
 
     def reset_for_retract(self):
         self.locations = None

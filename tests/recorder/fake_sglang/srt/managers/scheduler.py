@@ -50,12 +50,28 @@ class Scheduler:
             self.admit(each)
         batch = ScheduleBatch(reqs, self)
         batch.prepare_for_extend()
+        for each in reqs:
+            if each.fault in ("is overtaken", "is overtaken, and skipped"):
+                self.overtake(each)
+        self.process_batch_result(batch)
         for _ in range(DECODE_STEPS):
             batch.prepare_for_decode()
         self.token_to_kv_pool_allocator.free_group_begin()
         for each in reqs:
             self.end(each)
         self.token_to_kv_pool_allocator.free_group_end()
+
+    def overtake(self, req):
+        """Another microbatch takes the request while the first is in flight."""
+        self.preempt(req)
+        self._add_request_to_queue(req)
+        self.admit(self.waiting_queue.pop())
+        ScheduleBatch([req], self).prepare_for_extend()
+
+    def process_batch_result(self, batch):
+        for each in batch.reqs:
+            if each.fault != "is overtaken, and skipped":
+                each.output_ids.append(1)
 
     def end(self, req):
         if req.fault == "times out":
