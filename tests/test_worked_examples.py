@@ -63,16 +63,16 @@ def test_the_check_that_compares_ranks(head, states, certainties, ask):
 
 def test_the_pool_in_a_trace(ask):
     text = trace(
-        "TP0", "pool pool=host size=8 page_size=1", "draw pool=host rid=a ids=5", "finish rid=a", "idle 16/0/0"
+        "TP0", "pool pool=draft size=8 page_size=1", "draw pool=draft rid=a ids=5", "finish rid=a", "idle 16/0/0"
     )
     result = ask("replay", text, "--device", "cpu")
-    assert [(found["kind"], found["pool"], found["slots"]) for found in result["findings"]] == [("leak", "host", [5])]
+    assert [(found["kind"], found["pool"], found["slots"]) for found in result["findings"]] == [("leak", "draft", [5])]
     assert result["replay"]["reproduced"] is True
-    assert [(held["pool"], held["ids"]) for held in ask("diff", text)["ranks"][0]["holdings"]] == [("host", [5])]
-    assert [line["role"] for line in ask("history", text, "--slot=5", "--pool=host")["events"]] == ["draw"]
+    assert [(held["pool"], held["ids"]) for held in ask("diff", text)["ranks"][0]["holdings"]] == [("draft", [5])]
+    assert [line["role"] for line in ask("history", text, "--slot=5", "--pool=draft")["events"]] == ["draw"]
 
 
 def test_the_pool_in_an_idle_check(ask):
-    message = "ValueError: pool memory leak detected! [host] total=8, available=7, evictable=0, protected=0"
+    message = "ValueError: pool memory leak detected! [draft] total=8, available=7, evictable=0, protected=0"
     [found] = ask("analyze", log(f"TP0 | {BOOT}", *raises("TP0", message)))["findings"]
-    assert (found["kind"], found["pool"], found["amount"]) == ("leak", "host", 1)
+    assert (found["kind"], found["pool"], found["amount"]) == ("leak", "draft", 1)

@@ -113,6 +113,8 @@ def _position(divergence: Finding) -> str:
 
 def _what(finding: Finding) -> str:
     pool = POOLS.get(finding.pool or "")
+    if finding.detail == Detail.IN_FLIGHT:
+        return "a release in flight"
     if finding.slots and finding.kind not in ABOUT_LOCKS:
         return f"{plural(len(finding.slots), pool.id_name if pool else 'id')} {spell_ids(finding.slots, 4)}"
     if pool and finding.amount:
