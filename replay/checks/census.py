@@ -6,20 +6,21 @@ The census reads the server's own lists, so it is the proof. The calls only tell
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 import polars as pl
 
 from kvforensics.parsers.events import TraceEvent
 from kvforensics.parsers.formats.kinds import Kind
-from kvforensics.parsers.trace_events import Astray, CensusEvent, How, StrayEvent
+from kvforensics.parsers.trace_events import Astray, CensusEvent, How, LifeEvent, StrayEvent
 
 from ..findings import PROVEN, SUSPECTED, Finding, FindingKind, Role
 from ..model.boot import Boot
 from ..model.lives import life_of
 from ..model.pools import POOLS, REQ, Pool
 from ..model.result import Result, finding
+from ..model.stacks import stack_at
 from ..model.wording import plural, spell_ids, spell_ranks
 
 MOVES = (Kind.TRACE_DRAW, Kind.TRACE_FREE, Kind.TRACE_EVICT)
@@ -156,20 +157,34 @@ def _leaks(stray: Stray, pasts: dict[int, Past]) -> Iterator[Finding]:
         who = f"Request {rid}" if rid else "A caller with no request"
         summary = f"{who} drew {stray.spell(list(draws))} at {draw.site}. {NOWHERE}"
         calls = {Role.DRAWN: draw} | _end_of_the_request(stray, draw)
+        if Role.RELEASED in calls:
+            summary += f" Its release gave back other ids, at {calls[Role.RELEASED].site}."
         yield stray.finding(FindingKind.LEAK, list(draws), summary, calls, None if rid else NO_REQUEST)
     if undrawn:
         yield stray.finding(FindingKind.LEAK, undrawn, f"The pool lacks {stray.spell(undrawn)}. {NOWHERE}", {}, NO_DRAW)
 
 
 def _end_of_the_request(stray: Stray, draw: TraceEvent) -> dict[Role, TraceEvent]:
-    """Its first exit after the draw unless that is a plain finish, and its first release."""
+    """Its first exit after the draw unless that is a plain finish, and its first release with a call from inside."""
     life = life_of(stray.boot, draw.rank, draw.rid) if draw.rid else []
     later = [line for line in life if draw.row < line.row < stray.line.row]
     exits = [line for line in later if line.kind == Kind.TRACE_EXIT]
     releases = [line for line in later if line.kind == Kind.TRACE_FINISH]
     ends = [(line.row, Role.FINISHED) for line in releases[:1]]
     ends += [(line.row, Role.DROPPED) for line in exits[:1] if not (releases and line.how == How.FINISH)]
+    ends += [(row, Role.RELEASED) for line in releases[:1] for row in _frees_inside(stray.boot, draw, line)[:1]]
     return {role: stray.boot.at(TraceEvent, row) for row, role in sorted(ends)}
+
+
+def _frees_inside(boot: Boot, draw: TraceEvent, release: LifeEvent) -> list[int]:
+    """What a release did give back, in order. Its own stack ends at its caller; theirs show which way it went."""
+    outer = stack_at(boot, release.row)
+    if not outer:
+        return []
+    frees = boot.select([Kind.TRACE_FREE], "row", "rank", "rid").filter(
+        pl.col("row").is_between(draw.row, release.row), rank=release.rank, rid=release.rid
+    )
+    return sorted(takewhile(lambda row: (stack_at(boot, row) or ())[: len(outer)] == outer, frees["row"].reverse()))
 
 
 def _surpluses(stray: Stray, pasts: dict[int, Past]) -> Iterator[Finding]:

@@ -1,0 +1,40 @@
+"""What a census's leak cites."""
+
+from support import trace
+
+CALLER = "scheduler.py:1:finish"
+STACKS = (
+    f"stack stack=1 frames={CALLER}",
+    f"stack stack=2 frames={CALLER},common.py:2:release_kv_cache,session.py:3:release_session",
+    f"stack stack=3 frames={CALLER},common.py:4:release_kv_cache",
+    "stack stack=4 frames=scheduler.py:5:slide_the_window",
+)
+
+
+def leak_after(analyze, *events):
+    """Request `a` draws four pages, and page 1 is never seen again."""
+    start = ("scope why=--enable-streaming-session", *STACKS, "draw rid=a ids=1,2,3,4")
+    [found] = analyze(
+        trace("TP0", *start, *events, "stray pool=kv how=unheld pages=1 ids=1", "census pools=kv")
+    ).findings
+    assert (found.kind, found.certainty, found.rids, found.slots) == ("leak", "proven", ("a",), (1,))
+    return found
+
+
+def test_a_leak_shows_which_way_the_release_went(analyze):
+    before = "free rid=a ids=2 stack=4"
+    inside = ("free rid=a ids=3 at=session.py:3 stack=2", "free rid=a ids=4 stack=3")
+    found = leak_after(analyze, before, *inside, "finish rid=a stack=1")
+    assert [line.role for line in found.evidence] == ["drawn", "released", "finished", "census"]
+    assert found.cited("released")[0].stack[-1].function == "release_session"
+    assert found.summary.endswith("other ids, at session.py:3.")
+
+
+def test_a_free_outside_its_release_is_not_cited(analyze):
+    others = ("free rid=a ids=2 stack=4", "free rid=b ids=9 stack=2")
+    assert not leak_after(analyze, *others, "finish rid=a stack=1", "free rid=a ids=3 stack=2").cited("released")
+
+
+def test_with_no_stack_nothing_is_known_to_be_inside_the_release(analyze):
+    assert not leak_after(analyze, "free rid=a ids=3 stack=2", "finish rid=a").cited("released")
+    assert not leak_after(analyze, "free rid=a ids=3", "finish rid=a stack=1").cited("released")
