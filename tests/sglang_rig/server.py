@@ -47,6 +47,7 @@ HYBRID = DENSE | {
 WINDOW = DENSE | {"is_hybrid_swa": True, "hybrid_layer_pattern": [1, 0], "sliding_window": 16}
 HYBRID_FLAGS = "--max-mamba-cache-size 18"
 NO_BUFFER = "--disable-overlap-schedule --mamba-radix-cache-strategy no_buffer"
+FORMER_FLAGS = {"0.5.12": {"--mamba-radix-cache-strategy": "--mamba-scheduler-strategy"}}
 # torch listens on every interface, and a killed server leaves files in /dev/shm.
 ISOLATED = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
 ISOLATED += ["sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "-", sys.executable]
@@ -156,6 +157,7 @@ def running(folder, spec):
     )
     hybrid_flags = HYBRID_FLAGS if "extra_buffer" in spec.flags else f"{HYBRID_FLAGS} {NO_BUFFER}"
     flags = f"--model-path model --port {spec.port} {FLAGS} {hybrid_flags if spec.hybrid else ''} {spec.flags}".split()
+    flags = [FORMER_FLAGS.get(spec.release, {}).get(flag, flag) for flag in flags]
     command = [sys.executable, "-m", f"{spec.package}.launch_server", *flags]
     if spec.record:
         options = ["-o", "run", "--json", "--sglang-package", spec.package]
@@ -166,7 +168,8 @@ def running(folder, spec):
     started = []
     try:
         deadline = time.monotonic() + 200
-        while b"ready to roll" not in log.read_bytes():
+        # With no warm-up, SGLang may say that it is ready before it listens.
+        while not all(words in log.read_bytes() for words in (b"ready to roll", b"Uvicorn running")):
             if top.poll() is not None or time.monotonic() > deadline:
                 sys.exit(f"the server did not start:\n{log.read_text(errors='replace')[-4000:]}")
             time.sleep(0.3)

@@ -7,10 +7,17 @@ from typing import NamedTuple
 
 import pytest
 from server import Spec, serve
+from test_features import BOOTSTRAP, NO_TRANSFER, TRACKED
 
 pytestmark = pytest.mark.slow
 
 HAS_THE_BUGS, HAS_THE_FIXES = "0.5.14", "1.0.1"
+OFFLOADING = (
+    "--disaggregation-mode decode --disaggregation-transfer-backend nixl --num-reserved-decode-tokens 8 "
+    "--disaggregation-decode-enable-radix-cache --disaggregation-decode-enable-offload-kvcache --page-size 4 "
+    "--hicache-storage-backend file --hicache-ratio 2 --hicache-io-backend direct --hicache-mem-layout layer_first "
+    "--skip-server-warmup"  # whose own request would meet the bug first
+)
 
 
 class Bug(NamedTuple):
@@ -18,6 +25,7 @@ class Bug(NamedTuple):
     kinds: tuple[str, ...]
     request: str  # how its id begins
     function: str
+    gone_in: str = HAS_THE_FIXES
 
 
 BUGS = {
@@ -60,6 +68,53 @@ BUGS = {
         "lowly",
         "_get_new_batch_prefill_raw",
     ),
+    "refused-turn": Bug(
+        Spec("--enable-streaming-session", trigger="two_first_turns_in_one_batch"),
+        ("leak",),
+        "refused",
+        "try_cache_finished_req",
+    ),
+    "full-queue": Bug(
+        Spec("--enable-priority-scheduling --max-queued-requests 1", hybrid=True, trigger="session_turn_is_pushed_out"),
+        ("leak",),
+        "turn",
+        "_abort_on_queued_limit",
+    ),
+    "offload": Bug(
+        Spec(
+            OFFLOADING,
+            shims=("decode_alone", "host_cache_on_cpu"),
+            fields=BOOTSTRAP | {"bootstrap_host": NO_TRANSFER},
+            release="0.5.18",
+            trigger="cached_prompt_ends_on_a_decode_server",
+            env={"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": "storage"},
+        ),
+        ("aliasing",),
+        "cached",
+        "_release_finished_req",
+    ),
+    "aborted-turn": Bug(
+        Spec("--enable-streaming-session", hybrid=True, release="0.5.12", trigger="first_turn_is_aborted"),
+        ("leak",),
+        "aborted",
+        "try_cache_finished_req",
+    ),
+    "empty-slot": Bug(
+        Spec(
+            f"--enable-streaming-session {TRACKED} extra_buffer_lazy",
+            hybrid=True,
+            shims=("extra_buffer_on_cpu",),
+            trigger="first_turn_is_aborted",
+        ),
+        ("aliasing",),
+        "aborted",
+        "_free_slot_mamba",
+        gone_in="0.5.23",  # 1.0.1 dies of this abort for a reason of its own, in `_select_finished_checkpoint`
+    ),
+}
+NOT_YET_NAMED = {
+    "aborted-turn": "the census does not know the class MambaPool, so it only suspects the leak",
+    "empty-slot": "the census passes over the id -1, and the line that releases it does not parse",
 }
 
 
@@ -69,7 +124,9 @@ def only_on(release):
 
 @only_on(HAS_THE_BUGS)
 @pytest.mark.parametrize("name", BUGS)
-def test_a_real_bug_is_named_down_to_its_function(name, tmp_path):
+def test_a_real_bug_is_named_down_to_its_function(name, tmp_path, request):
+    if name in NOT_YET_NAMED:
+        request.applymarker(pytest.mark.xfail(reason=NOT_YET_NAMED[name], raises=AssertionError, strict=True))
     bug = BUGS[name]
     serve(tmp_path, bug.spec)
     first = json.loads((tmp_path / "verdict.json").read_text())["findings"][0]
@@ -78,8 +135,7 @@ def test_a_real_bug_is_named_down_to_its_function(name, tmp_path):
     assert bug.function in {frame["function"] for line in first["evidence"] for frame in line["stack"] or ()}
 
 
-@only_on(HAS_THE_FIXES)
-@pytest.mark.parametrize("name", BUGS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=only_on(bug.gone_in)) for name, bug in BUGS.items()])
 def test_the_same_traffic_gives_no_finding_once_the_bug_is_gone(name, tmp_path):
     assert serve(tmp_path, replace(BUGS[name].spec, release=""))["unanswered"] == []
     verdict = json.loads((tmp_path / "verdict.json").read_text())

@@ -52,6 +52,11 @@ class Client:
     def sleep_before_each_batch(self, seconds):
         self.control("slow_down", forward_sleep_time=seconds)
 
+    def open_streaming_session(self, name):
+        """Returns the fields of its turns."""
+        self.control("open_session", session_id=name, capacity_of_str_len=1000, streaming=True)
+        return {"session_params": {"id": name}}
+
     def generate(self, rid, prompt, length, new_tokens, ignore_eos=True, sampling=(), **fields):
         """Returns at once. Prompts of one name begin alike."""
         tokens = random.Random(prompt).choices(range(100, 500), k=length)
@@ -120,6 +125,47 @@ def window_pages_replaced_in_one_batch(client):
     client.generate("shared-short", "shared", 12, 4)
     client.unanswered(patience=30)
     client.sleep_before_each_batch(0)
+
+
+def two_first_turns_in_one_batch(client):
+    """The second is refused, but runs a step even so. By its end the first has left its row to the session."""
+    in_session = client.open_streaming_session("chat")
+    client.sleep_before_each_batch(1)
+    client.generate("filler", "filler", 4, 4).has_begun.wait(60)
+    for rid in ("accepted", "refused"):  # both arrive while the scheduler sleeps
+        time.sleep(0.2)
+        client.generate(rid, rid, 12, 1, **in_session)
+    client.unanswered(patience=30)
+    client.sleep_before_each_batch(0)
+
+
+def first_turn_is_aborted(client):
+    """The session holds nothing yet, so the turn's own ids are released as if they were the session's."""
+    in_session = client.open_streaming_session("chat")
+    client.sleep_before_each_batch(0.05)
+    client.generate("aborted", "chat", 12, 200, **in_session).has_begun.wait(60)
+    client.control("abort_request", rid="aborted")
+    client.unanswered(patience=30)
+    client.sleep_before_each_batch(0)
+    client.control("close_session", session_id="chat")
+
+
+def session_turn_is_pushed_out(client):
+    """The turn finds a state to copy and waits, until a request of higher priority wants its place in the queue."""
+    client.generate("earlier", "chat", 40, 1).is_over.wait(60)
+    client.control("open_session", session_id="chat", capacity_of_str_len=1000)
+    client.sleep_before_each_batch(0.1)
+    client.generate("filler", "filler", 200, 60, priority=1).has_begun.wait(60)
+    client.generate("turn", "chat", 300, 4, priority=0, session_params={"id": "chat"})
+    time.sleep(1.5)
+    client.generate("urgent", "urgent", 4, 4, priority=1)
+    client.unanswered(patience=30)
+    client.sleep_before_each_batch(0)
+
+
+def cached_prompt_ends_on_a_decode_server(client):
+    """The prompt is in the tree when the request ends. The answer is under a page long, so no storage is written."""
+    client.generate("cached", "cached", 12, 3).is_over.wait(60)
 
 
 def one_request_is_forgotten(client):
