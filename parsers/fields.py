@@ -93,7 +93,10 @@ def _is_well_formed(events: pl.DataFrame, printed: pl.DataFrame, form: Format) -
         tests.append((slots.drop_nulls().list.len() == slots.len()).fill_null(True))
     for name in TRACE_IDS:
         if name in form.words:
-            tests.append(pl.lit(~printed[name].str.contains("-", literal=True).fill_null(False)))
+            ids = printed[name]
+            if form.kind in (Kind.TRACE_FREE, Kind.TRACE_STRAY):  # a server may release its own mark for "no id"
+                ids = ids.str.replace_all(r"-1\b", "1")
+            tests.append(pl.lit(~ids.str.contains("-", literal=True).fill_null(False)))
     return pl.all_horizontal(True, *tests)
 
 

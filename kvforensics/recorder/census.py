@@ -139,4 +139,4 @@ def _strays(known: torch.Tensor, free: torch.Tensor, held: Held | None) -> Itera
     for how, is_so in tests.items():
         yield how, (is_so & is_known).nonzero().reshape(-1)
     is_padding_free = bool(times_free[PADDING]) and not is_known[PADDING]
-    yield "padding", joined([[PADDING]] if is_padding_free else ())
+    yield "padding", joined([[PADDING] if is_padding_free else None, free[free < 0]])

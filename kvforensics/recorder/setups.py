@@ -21,6 +21,7 @@ BEYOND_THE_LEDGER = ("enable_hierarchical_cache", "speculative_algorithm", "enab
 # Likewise these classes. A subclass counts as unknown.
 KNOWN_AT_IDLE = {
     *("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator", "MambaSlotAllocator"),
+    "MambaPool",  # its own allocator, up to 0.5.12
     *("ReqToTokenPool", "HybridReqToTokenPool", "DecodeReqToTokenPool"),
     *("RadixCache", "MambaRadixCache", "UnifiedRadixCache", "SWARadixCache", "StreamingSession"),
     *("ChunkCache", "SWAChunkCache"),

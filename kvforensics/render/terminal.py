@@ -114,7 +114,7 @@ def _next_steps(analysis: Analysis, finding: Finding, logs: Sequence[str]) -> li
     steps = []
     if finding.is_divergence:
         steps.append(f"diff {given} --at first")
-    elif finding.slots and finding.pool == MAMBA.name:
+    elif finding.slots and finding.slots[0] >= 0 and finding.pool == MAMBA.name:
         steps.append(f"history {given} --slot {finding.slots[0]}")
     elif finding.rids:
         steps.append(f"history {given} --rid {shlex.quote(finding.rids[0])}")

@@ -195,7 +195,8 @@ def _surpluses(stray: Stray, pasts: dict[int, Past]) -> Iterator[Finding]:
     for calls, ids in sorted(ids_of.items(), key=lambda item: item[0][-1].row if item[0] else stray.line.row):
         what = stray.spell(ids)
         if stray.line.how == Astray.PADDING:
-            summary = f"At idle the free list has {what}, which is padding that every batch writes to."
+            meaning = "only the mark for an empty place" if min(ids) < 0 else "padding that every batch writes to"
+            summary = f"At idle the free list has {what}, which is {meaning}."
             yield stray.finding(FindingKind.ALIASING, ids, summary, dict(zip([Role.FREED], calls, strict=False)))
         elif len(calls) == 2:
             summary = f"The allocator got {what} back a second time, at {calls[1].site}, with no draw in between."

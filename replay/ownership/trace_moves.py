@@ -69,7 +69,7 @@ class Mover:
     # Releases
 
     def free(self, call: Call) -> None:
-        self._release(call, call.ids)
+        self._release(call, [id_ for id_ in call.ids if id_ >= 0])  # -1 is no id; the counters will show it
         self.remember_release(call)
 
     def evict(self, call: Call) -> None:

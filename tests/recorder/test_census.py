@@ -42,6 +42,7 @@ def test_a_healthy_run_is_clean_and_says_how_it_was_checked(options, rig):
         ("frees the slot twice", "double_free", "mamba", "again", "release_kv_cache"),
         ("frees what it cached", "aliasing", "kv", "freed", "release_kv_cache"),
         ("frees the padding", "aliasing", "kv", "freed", "release_kv_cache"),
+        ("frees an empty place", "aliasing", "mamba", "freed", "release_kv_cache"),
         ("skips the unlock", "lock_leak", "kv", "census", "admit"),
     ],
 )
@@ -50,6 +51,11 @@ def test_a_planted_fault_is_named_with_its_stack(fault, kind, pool, role, functi
     [found] = result.analysis.findings
     assert (found.kind, found.pool, found.rids, found.certainty) == (kind, pool, ("culprit",), "proven")
     assert function in functions_of(found)[role] and result.replay.reproduced is None
+
+
+def test_the_release_of_an_empty_place_shows_in_a_ledgers_counters_and_can_be_replayed(rig):
+    [found] = rig.record(with_a_culprit("frees an empty place"), hybrid=True).analysis.findings
+    assert (found.kind, found.pool) == ("surplus", "mamba")
 
 
 def test_a_leak_cites_the_release_that_took_other_ids_in_their_place(rig):

@@ -112,10 +112,6 @@ BUGS = {
         gone_in="0.5.23",  # 1.0.1 dies of this abort for a reason of its own, in `_select_finished_checkpoint`
     ),
 }
-NOT_YET_NAMED = {
-    "aborted-turn": "the census does not know the class MambaPool, so it only suspects the leak",
-    "empty-slot": "the census passes over the id -1, and the line that releases it does not parse",
-}
 
 
 def only_on(release):
@@ -124,9 +120,7 @@ def only_on(release):
 
 @only_on(HAS_THE_BUGS)
 @pytest.mark.parametrize("name", BUGS)
-def test_a_real_bug_is_named_down_to_its_function(name, tmp_path, request):
-    if name in NOT_YET_NAMED:
-        request.applymarker(pytest.mark.xfail(reason=NOT_YET_NAMED[name], raises=AssertionError, strict=True))
+def test_a_real_bug_is_named_down_to_its_function(name, tmp_path):
     bug = BUGS[name]
     serve(tmp_path, bug.spec)
     first = json.loads((tmp_path / "verdict.json").read_text())["findings"][0]

@@ -22,6 +22,8 @@ def release_kv_cache(req, scheduler):
         tree.dec_lock_ref(req.last_node)
     if req.mamba_pool_idx is not None and req.fault != "keeps the slot":
         rows.mamba_allocator.free(req.mamba_pool_idx)
+    if req.fault == "frees an empty place":
+        rows.mamba_allocator.free(req.mamba_pool_idx * 0 - 1)
     if req.fault == "frees the slot twice":
         rows.mamba_allocator.free(req.mamba_pool_idx)
     rows.free(req)
