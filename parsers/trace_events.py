@@ -86,6 +86,7 @@ class CensusEvent(Event):
 
 @dataclass(frozen=True, eq=False)
 class StrayEvent(Event):
+    seq: int
     pool: str
     how: Annotated[str, "name"]
     count: int  # of ids; `slots` may hold only the first

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kvforensics.parsers.packed.records import Each, Line, Record, pack_ids, spell_words, unpack_ids
 
 SAID_ONCE = ("begin", "pool", "stack", "scope", "gap")  # they hold to the end of the trace
+PROOFS = ("stray", "stale")  # the recorder states each fault once, so these are never dropped
 LIFE = ("queue", "exit", "lost", "finish")
 ENDS = ("finish", "abort", "destroyed")  # values of `how`
 MAX_LIFE = 16  # lines of one request id, the latest
@@ -25,7 +26,7 @@ class Suspects(NamedTuple):
 class Books:
     def __init__(self, suspects: Suspects) -> None:
         self.prefills = 0
-        self.unsaid: list[Line] = []  # of SAID_ONCE
+        self.unsaid: list[Line] = []  # of SAID_ONCE and PROOFS
         self._suspects = suspects
         self._next_seq = 1
         self._is_restating = False
@@ -36,7 +37,7 @@ class Books:
         self._lives: dict[str, list[Line]] = defaultdict(list)
         self._max_lives = SPARE_LIVES
         self._handlers: dict[str, Callable[[Line], None]] = {
-            **dict.fromkeys(SAID_ONCE, self.unsaid.append),
+            **dict.fromkeys(SAID_ONCE + PROOFS, self.unsaid.append),
             **dict.fromkeys(LIFE, self._life),
             "draw": self._draw,
             "free": self._release,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvforensics.parsers.packed.records import BLOCK_BATCHES, Line, Record
 from kvforensics.parsers.packed.traces import Block, PackedTrace
 
-from .books import Books, Suspects
+from .books import PROOFS, Books, Suspects
 from .screening import Screening, disagreements, screen
 from .twins import as_the_twins, fingerprint
 
@@ -96,9 +96,10 @@ def _after_a_checkpoint(checkpoint: Checkpoint, block: Block, records: Iterator[
     has_its_own = isinstance(first, Line) and first.event == "checkpoint"  # from an earlier trim
     yield from (line for line in checkpoint.unsaid if line.event == "begin")
     yield Line(time, seq if has_its_own else seq - 1, "checkpoint", f" n={n}")
-    yield from (line for line in checkpoint.unsaid if line.event != "begin")
+    yield from (line for line in checkpoint.unsaid if line.event not in ("begin", *PROOFS))
+    proofs = [line for line in checkpoint.unsaid if line.event in PROOFS]
+    yield from proofs if has_its_own else sorted([*proofs, *checkpoint.lines], key=lambda line: line.seq)
     if not has_its_own:
-        yield from checkpoint.lines
         yield Line(time, seq - 1, "resume", f" n={n - 1} prefills={checkpoint.prefills}")
         yield from [first] if first else []
     yield from records

@@ -17,6 +17,7 @@ from kvforensics.parsers.trace_events import Astray, CensusEvent, How, LifeEvent
 
 from ..findings import PROVEN, SUSPECTED, Finding, FindingKind, Role
 from ..model.boot import Boot
+from ..model.checkpoints import checkpoint_before
 from ..model.lives import life_of
 from ..model.pools import POOLS, REQ, Pool
 from ..model.result import Result, finding
@@ -125,10 +126,13 @@ def _share_a_census(boot: Boot, one: Finding, other: Finding) -> bool:
 def _pasts(stray: Stray) -> dict[int, Past]:
     boot, line, row = stray.boot, stray.line, pl.col("row")
     flushes = boot.select([Kind.TRACE_FLUSH], "row", "rank").filter(rank=line.rank)["row"].to_list()
+    checkpoint = checkpoint_before(boot, line.rank, line.row)
     start = max((flush for flush in flushes if flush < line.row), default=0)
+    start = max(start, checkpoint.first_row) if checkpoint else start
     end = min((flush for flush in flushes if flush > line.row), default=boot.events.height)
-    moves = boot.select(MOVES, "row", "rank", "pool", "slots").filter(
-        row.is_between(start, end), rank=line.rank, pool=line.pool
+    is_said_again = (row > line.row) & (pl.col("seq") < line.seq)  # by a later checkpoint
+    moves = boot.select(MOVES, "row", "rank", "pool", "slots", "seq").filter(
+        row.is_between(start, end), ~is_said_again, rank=line.rank, pool=line.pool
     )
     moves = moves.explode("slots", empty_as_null=False).filter(pl.col("slots").is_in(line.slots or []))
     rows_of = dict(moves.group_by("slots").agg(row).iter_rows())

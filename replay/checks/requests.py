@@ -7,6 +7,7 @@ from kvforensics.parsers.trace_events import How, LifeEvent
 
 from ..findings import PROVEN, SUSPECTED, Finding, FindingKind, Role
 from ..model.boot import Boot
+from ..model.checkpoints import checkpoint_before
 from ..model.lives import GAP, lacks_events, last_retraction, life_of
 from ..model.result import Result, finding
 
@@ -57,7 +58,9 @@ def _second_release(boot: Boot, second: LifeEvent) -> Finding | None:
     first = next((line for line in reversed(life) if line.kind == Kind.TRACE_FINISH and line.row < second.row), None)
     if first is None or first.raised or _took_anything(boot, first, second):
         return None
-    doubt = GAP if lacks_events(boot, first, second) else None
+    checkpoint = checkpoint_before(boot, second.rank, second.row)
+    may_hide_a_draw = checkpoint is not None and first.row < checkpoint.last_row
+    doubt = GAP if may_hide_a_draw or lacks_events(boot, first, second) else None
     return finding(
         boot,
         FindingKind.DOUBLE_FREE,

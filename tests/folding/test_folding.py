@@ -11,7 +11,7 @@ from support import FIXTURES, run
 
 import kvforensics
 from kvforensics.folding import fold, reading
-from kvforensics.parsers.packed.records import Line, Step
+from kvforensics.parsers.packed.records import Each, Line, Step
 
 STEPS = 900
 FAULTS = {"leak": "leak", "lock leak": "lock_leak", "double free": "double_free", "lost": "lost_request"}
@@ -71,6 +71,19 @@ def test_a_census_names_a_draw_that_only_the_checkpoint_holds(tmp_path):
     server = record(tmp_path, faults={100: "leak"}, census=True)
     [found] = kvforensics.analyze(tmp_path).findings
     assert (found.rids, found.cited("drawn")[0].stack[-1].function) == (tuple(server.culprits), "decode")
+
+
+@pytest.mark.parametrize("batches", [[601], [101, 601]], ids=["alone", "after one that turns up again"])
+def test_a_stray_in_the_middle_is_named_once(batches, tmp_path):
+    server, records, due = Server(faults={400: "leak"}, census=True), [], list(batches)
+    for each in server.records(STEPS):
+        records += [] if getattr(each, "event", "") == "stray" else [each]
+        if isinstance(each, Each) and due and server.batches >= due[0]:
+            records.append(Line(0, 0, "stray", f" pool=kv how=unheld pages=1 ids={(server.leaked or each.ids)[0]}"))
+            del due[0]
+    write_packed(tmp_path / "TP0.kvt", "TP0", records)
+    [found] = kvforensics.analyze(tmp_path).findings
+    assert (found.rids, found.certainty) == (tuple(server.culprits), "proven")
 
 
 def test_a_replay_begins_at_the_checkpoint(tmp_path):
