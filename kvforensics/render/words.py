@@ -128,8 +128,10 @@ def _whose(finding: Finding) -> str:
     requests = f"{plural(len(finding.rids), 'request')} {' and '.join(finding.rids[:2])}"
     if len(finding.rids) > 2:
         requests += ", ..."
-    is_a_guess = finding.kind == FindingKind.LEAK and finding.owner_certainty != PROVEN
-    return f", last drawn by {requests}" if is_a_guess else f", {requests}"
+    if finding.kind == FindingKind.LEAK and finding.owner_certainty != PROVEN:
+        return f", last drawn by {requests}"
+    is_a_guess = finding.cited(Role.CENSUS) and finding.owner_certainty != PROVEN
+    return f", perhaps {requests}" if is_a_guess else f", {requests}"
 
 
 def crash_subject(crash: Crash) -> str:

@@ -90,7 +90,7 @@ class _Row(NamedTuple):
             twice = tuple(event.listed_twice or ())
             yield self._finding(FindingKind.DOUBLE_FREE, event.duplicates, "on the free list twice", slots=twice)
         if short < 0 and -short > (event.free_and_cached or 0) + (event.duplicates or 0):
-            what = "too many, so something was freed twice or is both free and cached"
+            what = "too many, so something was freed twice, is both free and held, or is miscounted"
             yield self._finding(FindingKind.SURPLUS, -short, what, self._doubt_of_the_sum())
         if short > 0 and (self.balance.has_all_terms or self.balance.leaked or self.other_pools_add_up):
             yield self._leak()

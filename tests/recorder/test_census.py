@@ -53,6 +53,11 @@ def test_a_planted_fault_is_named_with_its_stack(fault, kind, pool, role, functi
     assert function in functions_of(found)[role] and result.replay.reproduced is None
 
 
+def test_the_headline_does_not_state_an_owner_that_a_census_only_suspects(rig):
+    rig.record(with_a_culprit("frees what it cached"), **FEATURE)
+    assert "perhaps request culprit" in " ".join(run(rig.traces).stdout.split())
+
+
 def test_the_release_of_an_empty_place_shows_in_a_ledgers_counters_and_can_be_replayed(rig):
     [found] = rig.record(with_a_culprit("frees an empty place"), hybrid=True).analysis.findings
     assert (found.kind, found.pool) == ("surplus", "mamba")
