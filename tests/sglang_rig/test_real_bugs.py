@@ -47,7 +47,7 @@ BUGS = {
     ),
     "pause": Bug(
         Spec("--pp-size 2", trigger="pause_during_a_last_chunk"),
-        ("double_free", "aliasing"),
+        ("aliasing",),
         "chunked-",
         "pause_generation",
     ),
@@ -134,3 +134,11 @@ def test_the_same_traffic_gives_no_finding_once_the_bug_is_gone(name, tmp_path):
     assert serve(tmp_path, replace(BUGS[name].spec, release=""))["unanswered"] == []
     verdict = json.loads((tmp_path / "verdict.json").read_text())
     assert (verdict["verdict"], verdict["findings"]) == ("clean", [])
+
+
+@only_on(HAS_THE_FIXES)
+def test_an_aborted_first_turn_still_kills_a_server_with_an_extra_buffer(tmp_path):
+    serve(tmp_path, BUGS["empty-slot"].spec)
+    verdict = json.loads((tmp_path / "verdict.json").read_text())
+    assert (verdict["verdict"], verdict["crash"]["exception"]) == ("crash", "TypeError")
+    assert "_select_finished_checkpoint" in {frame["function"] for frame in verdict["crash"]["frames"]}

@@ -174,6 +174,13 @@ def one_request_is_forgotten(client):
         client.generate(rid, rid, 21, 12)
 
 
+def steady_requests(client):
+    for wave in range(40):
+        for number in range(4):
+            client.generate(f"steady-{wave}-{number}", f"{wave} {number}", 10, 12)
+        client.unanswered(patience=30)
+
+
 def streaming_sessions(client):
     """Two sessions keep their pages between turns, through an idle moment and an abort. One stays open."""
     for session in ("closed", "open"):
