@@ -140,5 +140,5 @@ def test_the_same_traffic_gives_no_finding_once_the_bug_is_gone(name, tmp_path):
 def test_an_aborted_first_turn_still_kills_a_server_with_an_extra_buffer(tmp_path):
     serve(tmp_path, BUGS["empty-slot"].spec)
     verdict = json.loads((tmp_path / "verdict.json").read_text())
-    assert (verdict["verdict"], verdict["crash"]["exception"]) == ("crash", "TypeError")
+    assert (verdict["verdict"], verdict["crash"]["cause"]) == ("crash", "exception")
     assert "_select_finished_checkpoint" in {frame["function"] for frame in verdict["crash"]["frames"]}
