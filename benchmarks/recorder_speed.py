@@ -15,8 +15,8 @@ from pathlib import Path
 
 from server import ISOLATED, Spec, post, raise_loopback, running
 
-PAIRS, REQUESTS = 5, 8
-ROUNDS = {"": 80, "--tp 2": 24}  # for each pair, by layout
+PAIRS, REQUESTS = 6, 8
+ROUNDS = {"": 80, "--tp 2": 16}  # for each pair, by layout
 PLAIN, RECORDED = 30000, 31000  # ports
 
 
@@ -42,27 +42,28 @@ def turn(port, processes, seed):
     return taken
 
 
-def measure_a_pair(flags):
+def measure_a_pair(flags, order):
     """Prints the share of throughput that is lost, and one rank's bytes for each generated token."""
     seeds = range(ROUNDS[flags] + 1)
     with ExitStack() as stack:
         servers = {}
-        for port in (PLAIN, RECORDED):
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folders = {port: Path(stack.enter_context(tempfile.TemporaryDirectory())) for port in order}
+        for port, folder in folders.items():
             servers[port] = stack.enter_context(running(folder, Spec(flags, record=port == RECORDED, port=port)))
             stack.callback(lambda processes=servers[port]: [process.resume() for process in processes])
             turn(port, servers[port], seeds[0])
         rounds = [
             {port: turn(port, servers[port], seed) for port in sorted(servers, reverse=seed % 2)} for seed in seeds[1:]
         ]
-        size = max(path.stat().st_size for path in (folder / "run").glob("*.kvt"))
-    plain, recorded = (sum(times[port] for times in rounds) for port in servers)
+        size = max(path.stat().st_size for path in (folders[RECORDED] / "run").glob("*.kvt"))
+    plain, recorded = (sum(times[port] for times in rounds) for port in (PLAIN, RECORDED))
     tokens = sum(each["max_new_tokens"] for seed in seeds for each in requests(seed)["sampling_params"])
     print(1 - plain / recorded, size / tokens)
 
 
 def measure(flags):
-    outputs = (subprocess.check_output([*ISOLATED, __file__, flags]) for _ in range(PAIRS))
+    orders = [(PLAIN, RECORDED), (RECORDED, PLAIN)] * (PAIRS // 2)  # in which they start
+    outputs = (subprocess.check_output([*ISOLATED, __file__, flags, *map(str, order)]) for order in orders)
     losses, sizes = zip(*(map(float, output.split()) for output in outputs), strict=True)
     error = statistics.stdev(losses) / PAIRS**0.5
     print(f"{flags or 'one rank'}: throughput lost {statistics.mean(losses):.1%}, standard error {error:.1%}")
@@ -74,7 +75,7 @@ def measure(flags):
 if __name__ == "__main__":
     if sys.argv[1:]:
         raise_loopback()
-        measure_a_pair(sys.argv[1])
+        measure_a_pair(sys.argv[1], list(map(int, sys.argv[2:])))
     else:
         for layout in ROUNDS:
             measure(layout)

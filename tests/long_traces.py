@@ -9,7 +9,7 @@ from kvforensics.parsers.packed.records import Each, Line, Step, pack_ids
 from kvforensics.recorder.tracefile import TraceFile
 
 START = 1_790_000_000_000
-STEP_MS, FLUSH_MS = 20, 50
+STEP_MS, FLUSH_MS = 20, 200
 PLACES = ("queue", "match", "lock", "unlock", "prefill", "decode", "insert", "evict", "free", "exit", "finish", "bug")
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import lru_cache
+from operator import attrgetter
 from types import CodeType, FrameType
 from typing import NamedTuple
 from urllib.parse import quote
@@ -30,6 +31,7 @@ PLUMBING_FUNCTIONS = (
 )
 # Above these, a local named `req` is left over from a loop.
 CEILINGS = ("prepare_for_extend", "prepare_for_decode", "check_decode_mem", "event_loop")
+CODE, OFFSET = attrgetter("f_code"), attrgetter("f_lasti")
 OUTERMOST = "event_loop"  # every stack is the same above it
 # Innermost first, each frame as two numbers: its code's id, and the offset of its instruction. Finding the line for an
 # offset is left to the writer, which does it once for each stack.
@@ -65,8 +67,8 @@ def token(rid: object) -> str:
 
 
 _codes: dict[int, CodeType] = {}  # by id, since hashing a code object walks all of it; kept so that no id is reused
-_outermost: set[int] = set()
-_places: dict[Stack, _Place] = {}  # by the stack with our own frames
+_loop: list[FrameType | None] = [None]  # the event loop's frame, once a stack has reached it
+_places: dict[Stack, _Place] = {}  # by the codes and offsets of all frames, our own too
 
 
 def caller() -> Caller:
@@ -86,13 +88,11 @@ def caller_for(rid: str | None) -> Caller:
 
 def _here() -> tuple[list[FrameType], _Place]:
     frame: FrameType | None = sys._getframe(2)
-    frames: list[FrameType] = []
-    numbers: list[int] = []
+    frames = []
     while frame is not None:
         frames.append(frame)
-        numbers += (code := id(frame.f_code), frame.f_lasti)
-        frame = None if code in _outermost else frame.f_back
-    key = tuple(numbers)
+        frame = frame.f_back if frame is not _loop[0] else None
+    key = (*map(id, map(CODE, frames)), *map(OFFSET, frames))
     place = _places.get(key)
     if place is None:
         if len(_places) > MAX_PLACES:
@@ -114,7 +114,7 @@ def _describe(frames: list[FrameType]) -> _Place:
         if site is None and not _is_plumbing(code):
             site = f"{quote(os.path.basename(code.co_filename))}:{frame.f_lineno}"
         if code.co_name.startswith(OUTERMOST):
-            _outermost.add(id(code))
+            _loop[0] = frame
             break
         seeks_the_request = seeks_the_request and not code.co_name.startswith(CEILINGS)
         if seeks_the_request:

@@ -20,6 +20,10 @@ class Flights:
         self._retracted: set[str] = set()
         self._admitted_anew: dict[str, int] = {}  # by which batch
 
+    @property
+    def may_be_overtaken(self) -> bool:
+        return bool(self._admitted_anew)
+
     def retracted(self, rid: str) -> None:
         self._retracted.add(rid)
 
@@ -36,7 +40,7 @@ class Flights:
 
     def overtaken_in(self, batch: Any) -> list[Watched]:
         """The requests that a later batch has admitted anew, with their tokens so far."""
-        number = getattr(batch, NUMBER, None) if self._admitted_anew else None
+        number = getattr(batch, NUMBER, None)
         if number is None:
             return []
         overtaken = (req for req in batch.reqs if self._admitted_anew.get(req.rid, 0) > number)

@@ -188,10 +188,14 @@ def _hook_lives(package: str) -> bool:
 
 
 def _life_hook(inner: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
+    is_rarely_needed = method is Lives.result
+
     @functools.wraps(inner)
     def hook(*arguments: Any, **named: Any) -> Any:
         lives = _lives()
-        return Call(inner, arguments, named).through(method, lives) if lives else inner(*arguments, **named)
+        if lives is None or (is_rarely_needed and not lives.flights.may_be_overtaken):
+            return inner(*arguments, **named)
+        return Call(inner, arguments, named).through(method, lives)
 
     return hook
 

@@ -23,7 +23,7 @@ class Lives:
     ) -> None:
         self.is_on = False
         self.guard = Guard(self._failed)
-        self._flights = Flights()
+        self.flights = Flights()
         self._put, self._gap, self._hurry = put, gap, hurry
         self._knows_all_holders = knows_all_holders  # an unknown feature may end a request in its own way
         self._open: dict[str, weakref.ref[Any]] = {}
@@ -50,7 +50,7 @@ class Lives:
     def retract(self, call: Call, req: Any, *_: Any) -> Any:
         with self.guard:
             self._exit(req.rid, "retract")
-            self._flights.retracted(req.rid)
+            self.flights.retracted(req.rid)
         return call()
 
     def send(self, call: Call, _: Any, message: Any, *__: Any) -> Any:
@@ -61,9 +61,7 @@ class Lives:
         return call()
 
     def result(self, call: Call, _: Any, batch: Any, *__: Any) -> Any:
-        watched = self._flights.overtaken_in(batch)
-        if not watched:
-            return call()
+        watched = self.flights.overtaken_in(batch)
         try:
             return call()
         finally:
@@ -89,14 +87,14 @@ class Lives:
     def _end(self, rid: str, how: str) -> None:
         self._exit(rid, how)
         self._open.pop(rid, None)
-        self._flights.ended(rid)
+        self.flights.ended(rid)
         self._absent.discard(rid)
 
     # Requests that go missing
 
     def after_a_batch(self, batch: Any, number: int, is_a_prefill: bool) -> None:
         with self.guard:
-            self._flights.prepared(batch, number, is_a_prefill)
+            self.flights.prepared(batch, number, is_a_prefill)
         if self._hurried_batches:
             self._hurried_batches -= 1
             self._hurry()
