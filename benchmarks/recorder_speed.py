@@ -15,7 +15,7 @@ from pathlib import Path
 
 from server import ISOLATED, Spec, post, raise_loopback, running
 
-PAIRS, REQUESTS = 6, 8
+PAIRS, REQUESTS = 4, 8
 ROUNDS = {"": 80, "--tp 2": 16}  # for each pair, by layout
 PLAIN, RECORDED = 30000, 31000  # ports
 
