@@ -57,7 +57,7 @@ class Books:
             self.unsaid.append(Line(record.time, record.seq - 1, "gap", MISSING))
         self._next_seq = record.seq + record.events
         if isinstance(record, Each):
-            self._drawn[record.pool].update((id_, record) for id_ in record.ids if id_ is not None)
+            self._drawn[record.pool].update(dict.fromkeys(record.draws()[1], record))
         elif isinstance(record, Line) and record.event in self._handlers:
             self._handlers[record.event](record)
 
@@ -160,7 +160,7 @@ class Books:
         ids: dict[tuple[str, str, int], list[int]] = defaultdict(list)
         finishes = {rid: [line.seq for line in life if line.event == "finish"] for rid, life in self._lives.items()}
         for each in steps:
-            for seq, (rid, id_) in enumerate(each.draws(), each.seq):
+            for seq, (rid, id_) in enumerate(zip(*each.draws(), strict=True), each.seq):
                 if drawn.get(id_) is each:
                     key = (rid, each.origin, sum(finish < seq for finish in finishes.get(rid, ())))
                     firsts.setdefault(key, (each.time, seq))

@@ -1,7 +1,9 @@
 """Chooses the blocks of a group's traces that are kept, and puts a checkpoint wherever some are left out."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -42,6 +44,19 @@ class Folded(NamedTuple):
                 yield from self.trace.records(block)
 
 
+@contextmanager
+def _without_the_collector() -> Iterator[None]:
+    """Folding makes no cycles, and looking for them in the ledger takes a sixth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_the_collector()
 def fold_group(traces: list[PackedTrace], wanted: set[int]) -> list[Folded]:
     """The ranks must agree. They keep the `wanted` blocks, which include each one's last, and the first troubles."""
     twins: dict[int, list[PackedTrace]] = defaultdict(list)

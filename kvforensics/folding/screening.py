@@ -119,11 +119,11 @@ class _Calls:
 
 
 def _draws(row: int, each: Each) -> Iterator[Call | Draws]:
-    draws = each.draws()
+    rids, pages = each.draws()
     if each.pool == KV.name:
-        yield Draws(list(range(row, row + len(draws))), [rid for rid, _ in draws], [id_ for _, id_ in draws])
+        yield Draws(list(range(row, row + len(pages))), list(rids), pages)
         return
-    for own_row, (rid, id_) in enumerate(draws, row):
+    for own_row, (rid, id_) in enumerate(zip(rids, pages, strict=True), row):
         yield _call(own_row, "draw", {"pool": each.pool, "rid": rid, "ids": str(id_)}, False, {})
 
 

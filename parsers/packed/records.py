@@ -58,11 +58,15 @@ class Each(NamedTuple):
     def events(self) -> int:
         return len(self.ids) - self.ids.count(None)
 
-    def draws(self) -> list[tuple[str, int]]:
-        return [(rid, id_) for rid, id_ in zip(self.rids, self.ids, strict=True) if id_ is not None]
+    def draws(self) -> tuple[list[str], list[int]]:
+        """The requests that drew a page, and those pages."""
+        ids = [id_ for id_ in self.ids if id_ is not None]
+        if len(ids) == len(self.rids):
+            return self.rids, ids
+        return [rid for rid, id_ in zip(self.rids, self.ids, strict=True) if id_ is not None], ids
 
     def lines(self) -> Iterator[Line]:
-        for seq, (rid, id_) in enumerate(self.draws(), self.seq):
+        for seq, (rid, id_) in enumerate(zip(*self.draws(), strict=True), self.seq):
             yield Line(self.time, seq, "draw", f" pool={self.pool} rid={rid} ids={id_}{self.origin}")
 
 
