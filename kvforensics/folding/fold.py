@@ -62,7 +62,7 @@ def fold_group(traces: list[PackedTrace], wanted: set[int]) -> list[Folded]:
     twins: dict[int, list[PackedTrace]] = defaultdict(list)
     for trace in traces:
         twins[fingerprint(trace, _to_screen(trace, wanted))].append(trace)
-    screenings = [screen(leader, _to_screen(leader, wanted)) for leader, *_ in twins.values()]
+    screenings = [screen(leader, _to_screen(leader, wanted), len(twins) > 1) for leader, *_ in twins.values()]
     troubles, lacks_troubles = _first_troubles(screenings)
     kept = wanted | {block + side for block in troubles for side in (-BLOCK_BATCHES, 0, BLOCK_BATCHES)}
     folded = []

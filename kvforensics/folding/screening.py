@@ -37,11 +37,13 @@ class Screening:
     suspects: Suspects = field(default_factory=lambda: Suspects(set(), set()))
 
 
-def screen(trace: PackedTrace, blocks: list[Block]) -> Screening:
+def screen(trace: PackedTrace, blocks: list[Block], has_peers: bool) -> Screening:
+    """`has_peers` if there are other screenings to compare it with."""
     screening, reader, calls = Screening(trace.rank), CallReader(), _Calls()
     for block in blocks:
         number, records = block.header.n, list(trace.records(block))
-        screening.gists[number] = _gists(records)
+        if has_peers:
+            screening.gists[number] = _gists(records)
         _note_alarms(screening, number, records)
         if reader.stopped_at is not None:
             continue
