@@ -1,7 +1,7 @@
 """What `record` costs a server. Needs SGLang and tests/sglang_rig on the path.
 
-Two CPU servers, one recorded, take the same requests in turns. The idle one is suspended, since it would spin.
-Two servers that are alike in all else can differ by 2%, so several pairs are started, one after the other.
+One CPU server takes the same requests with the recorder's hooks and without them, in turns. Two servers that are alike
+in all else differ by 2%, which would hide the figure.
 """
 
 import random
@@ -10,14 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 from server import ISOLATED, Spec, post, raise_loopback, running
 
-PAIRS, REQUESTS = 4, 8
-ROUNDS = {"": 80, "--tp 2": 16}  # for each pair, by layout
-PLAIN, RECORDED = 30000, 31000  # ports
+REQUESTS = 8  # in a message
+TIMED = 2  # messages in a turn
+ROUNDS = {"": 100, "--tp 2": 30}  # by layout; a round is a turn of each kind
+PORT = Spec().port
 
 
 def requests(seed):
@@ -30,52 +30,39 @@ def requests(seed):
     return {"input_ids": prompts, "sampling_params": sampling}
 
 
-def turn(port, processes, seed):
-    for process in processes:
-        process.resume()
-    post(port, "/flush_cache", {})
-    start = time.perf_counter()
-    assert post(port, "/generate", requests(seed)) == 200
-    taken = time.perf_counter() - start
-    for process in processes:
-        process.suspend()
-    return taken
+def turn(folder, seeds, is_recorded):
+    """The first message is not timed, so the writer's thread is as far behind at the start as at the end."""
+    switch = folder / "off"
+    switch.unlink(missing_ok=True) if is_recorded else switch.touch()
+    while post(PORT, "/flush_cache", {}) != 200:
+        time.sleep(0.05)
+    answered_at = []
+    for seed in seeds:
+        assert post(PORT, "/generate", requests(seed)) == 200
+        answered_at.append(time.perf_counter())
+    return answered_at[-1] - answered_at[0]
 
 
-def measure_a_pair(flags, order):
-    """Prints the share of throughput that is lost, and one rank's bytes for each generated token."""
-    seeds = range(ROUNDS[flags] + 1)
-    with ExitStack() as stack:
-        servers = {}
-        folders = {port: Path(stack.enter_context(tempfile.TemporaryDirectory())) for port in order}
-        for port, folder in folders.items():
-            servers[port] = stack.enter_context(running(folder, Spec(flags, record=port == RECORDED, port=port)))
-            stack.callback(lambda processes=servers[port]: [process.resume() for process in processes])
-            turn(port, servers[port], seeds[0])
-        rounds = [
-            {port: turn(port, servers[port], seed) for port in sorted(servers, reverse=seed % 2)} for seed in seeds[1:]
-        ]
-        size = max(path.stat().st_size for path in (folders[RECORDED] / "run").glob("*.kvt"))
-    plain, recorded = (sum(times[port] for times in rounds) for port in (PLAIN, RECORDED))
-    tokens = sum(each["max_new_tokens"] for seed in seeds for each in requests(seed)["sampling_params"])
-    print(1 - plain / recorded, size / tokens)
-
-
-def measure(flags):
-    orders = [(PLAIN, RECORDED), (RECORDED, PLAIN)] * (PAIRS // 2)  # in which they start
-    outputs = (subprocess.check_output([*ISOLATED, __file__, flags, *map(str, order)]) for order in orders)
-    losses, sizes = zip(*(map(float, output.split()) for output in outputs), strict=True)
-    error = statistics.stdev(losses) / PAIRS**0.5
-    print(f"{flags or 'one rank'}: throughput lost {statistics.mean(losses):.1%}, standard error {error:.1%}")
-    print(
-        f"  by pair: {' '.join(f'{loss:.1%}' for loss in losses)}; {max(sizes):.1f} bytes a generated token", flush=True
-    )
+def measure(flags, folder):
+    seeds = [range(first, first + TIMED + 1) for first in range(0, ROUNDS[flags] * (TIMED + 1), TIMED + 1)]
+    with running(folder, Spec(flags, shims=("switch",))):
+        orders = ((number % 2 == 0, number % 2 == 1) for number in range(len(seeds)))
+        rounds = [{on: turn(folder, own, on) for on in order} for own, order in zip(seeds, orders, strict=True)]
+    losses = [1 - times[False] / times[True] for times in rounds[1:]]
+    error = statistics.stdev(losses) / len(losses) ** 0.5
+    plain, recorded = (sum(times[on] for times in rounds[1:]) for on in (False, True))
+    print(f"{flags or 'one rank'}: throughput lost {1 - plain / recorded:.1%}, standard error {error:.1%}")
+    messages = [requests(seed) for own in seeds for seed in own]
+    tokens = sum(each["max_new_tokens"] for message in messages for each in message["sampling_params"])
+    size = max(path.stat().st_size for path in (folder / "run").glob("*.kvt"))
+    print(f"  {size / tokens:.1f} bytes a generated token and rank", flush=True)
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
         raise_loopback()
-        measure_a_pair(sys.argv[1], list(map(int, sys.argv[2:])))
+        with tempfile.TemporaryDirectory() as temporary:
+            measure(sys.argv[1], Path(temporary))
     else:
         for layout in ROUNDS:
-            measure(layout)
+            subprocess.run([*ISOLATED, __file__, layout], check=True)

@@ -1,7 +1,11 @@
 """Keeps the recorder's own faults from the server."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from typing import Any, Protocol
+
+Around = Generator[None, Any, None]  # a handler that works before and after its call
 
 
 class Guard:
@@ -19,27 +23,62 @@ class Guard:
         return isinstance(error, Exception)
 
 
-class Call:
-    """SGLang's own call, which must run exactly once however its hook fails."""
+class Listener(Protocol):
+    guard: Guard
 
-    __slots__ = ("arguments", "has_begun", "has_raised", "inner", "named", "result")
 
-    def __init__(self, inner: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        self.inner, self.arguments, self.named = inner, arguments, named
-        self.has_begun = self.has_raised = False
+class CallFailed(Exception):
+    """What a handler's `yield` raises if SGLang's call did. The server's own error is not touched."""
 
-    def __call__(self) -> Any:
-        self.has_begun = self.has_raised = True
-        self.result = self.inner(*self.arguments, **self.named)
-        self.has_raised = False
-        return self.result
+    def __init__(self, error: BaseException) -> None:
+        self.name = type(error).__name__
+        self.is_an_error = isinstance(error, Exception)  # and no signal's exit
 
-    def through(self, hook: Callable[..., Any], owner: Any) -> Any:
-        """`hook` is a method of `owner`. If it fails, the owner's guard hears of it and the call goes on without."""
+
+def hooked(
+    inner: Callable[..., Any],
+    handler: Callable[..., Around | None],
+    listener_of: Callable[[tuple[Any, ...]], Listener | None],
+    inside: set[object] | None = None,
+) -> Callable[..., Any]:
+    """SGLang's function, which runs exactly once whatever its handler does.
+
+    The handler is a method of the listener, and gets the call's arguments, the named ones last. If it has a `yield`,
+    the call runs there and the `yield` gives its result. Meanwhile `inside` has the id of the first argument.
+    """
+
+    # One flat function, since every frame of ours is also in each stack that is walked.
+    @functools.wraps(inner)
+    def hook(*arguments: Any, **named: Any) -> Any:
+        listener = listener_of(arguments)
+        if listener is None:
+            return inner(*arguments, **named)
         try:
-            return hook(owner, self, *self.arguments, *self.named.values())
+            rest = handler(listener, *arguments, *named.values())
+            if rest is not None:
+                next(rest, None)
         except Exception as error:
-            if self.has_raised:  # the server's own error
-                raise
-            owner.guard.on_error(error)
-        return self.result if self.has_begun else self()
+            rest = None
+            listener.guard.on_error(error)
+        owner = id(arguments[0]) if inside is not None else None
+        marked = set() if inside is None or owner in inside else inside
+        marked.add(owner)
+        try:
+            result = inner(*arguments, **named)
+        except BaseException as error:
+            if rest is not None:
+                with listener.guard, suppress(CallFailed, StopIteration):
+                    rest.throw(CallFailed(error))
+            raise
+        finally:
+            marked.discard(owner)
+        if rest is not None:
+            try:
+                rest.send(result)
+            except StopIteration:
+                pass
+            except Exception as error:
+                listener.guard.on_error(error)
+        return result
+
+    return hook

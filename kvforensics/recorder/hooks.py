@@ -13,7 +13,7 @@ from typing import Any
 from kvforensics.parsers.packed.records import VERSION
 
 from .folder import this_process
-from .guard import Call
+from .guard import hooked
 from .lives import Lives
 from .pools import Pools
 from .recording import Recording
@@ -70,9 +70,12 @@ WATCHED = ("finished_reason", "to_finish")  # many places end a request by setti
 RELEASE = "mem_cache.common.release_kv_cache"
 # The narrowest scope in which a handler runs, where that is not CENSUS.
 SCOPES = dict.fromkeys(("extend", "decode"), Scope.BATCHES) | dict.fromkeys(TREE.values(), Scope.LEDGER)
+# The others are left out inside another recorded call on the same object, which they would repeat.
+EVEN_INSIDE = ("group_begin", "group_end", *TREE.values())
 RANK_TAG = r"(?:DP|PP|ATTN_CP|MOE_DP|TP|EP)\d+"
 
 _current: Recording | None = None
+_inside: set[object] = set()  # the ids of those objects
 
 
 def attach(package: str, folder: str) -> None:
@@ -142,10 +145,10 @@ def _hook_release(package: str) -> Iterator[str]:
     if release is None:
         yield RELEASE
         return
-    hooked = _hook(release, "finish", pooled=False)
+    hook = _hook(release, "finish", pooled=False)
     for name, module in list(sys.modules.items()):  # other modules import it by name
         if name.startswith(f"{package}.") and vars(module).get("release_kv_cache") is release:
-            vars(module)["release_kv_cache"] = hooked
+            vars(module)["release_kv_cache"] = hook
 
 
 def _find(package: str, path: str) -> Any:
@@ -157,19 +160,18 @@ def _find(package: str, path: str) -> Any:
 
 
 def _hook(inner: Callable[..., Any], handler: str, pooled: bool) -> Callable[..., Any]:
-    method = getattr(Recording, handler)
-    scope = SCOPES.get(handler, Scope.CENSUS)
+    scope, counts_once = SCOPES.get(handler, Scope.CENSUS), pooled and handler not in EVEN_INSIDE
 
-    @functools.wraps(inner)
-    def hook(*arguments: Any, **named: Any) -> Any:
+    def listener_of(arguments: tuple[Any, ...]) -> Recording | None:
         recording = _current
         if recording is None or recording.writer.stopped or recording.scope < scope:
-            return inner(*arguments, **named)
+            return None
         if pooled and id(arguments[0]) not in recording.watched:  # a scratch tree, or another model's pool
-            return inner(*arguments, **named)
-        return Call(inner, arguments, named).through(method, recording)
+            return None
+        return None if counts_once and id(arguments[0]) in _inside else recording
 
-    return hook
+    is_quiet = pooled and handler not in TREE.values()
+    return hooked(inner, getattr(Recording, handler), listener_of, _inside if is_quiet else None)
 
 
 def _hook_lives(package: str) -> bool:
@@ -181,27 +183,19 @@ def _hook_lives(package: str) -> bool:
         return False
     for path, methods in LIVES.items():
         for name, handler in methods.items():
-            setattr(owners[path], name, _life_hook(getattr(owners[path], name), getattr(Lives, handler)))
+            listener_of = _lives_in_doubt if handler == "result" else _lives
+            setattr(owners[path], name, hooked(getattr(owners[path], name), getattr(Lives, handler), listener_of))
     for name in WATCHED:
         setattr(request, name, _Watch(name))
     return True
 
 
-def _life_hook(inner: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
-    is_rarely_needed = method is Lives.result
-
-    @functools.wraps(inner)
-    def hook(*arguments: Any, **named: Any) -> Any:
-        lives = _lives()
-        if lives is None or (is_rarely_needed and not lives.flights.may_be_overtaken):
-            return inner(*arguments, **named)
-        return Call(inner, arguments, named).through(method, lives)
-
-    return hook
-
-
-def _lives() -> Lives | None:
+def _lives(_: tuple[Any, ...] = ()) -> Lives | None:
     return _current.lives if _current and _current.lives.is_on and not _current.writer.stopped else None
+
+
+def _lives_in_doubt(_: tuple[Any, ...]) -> Lives | None:
+    return _lives() if _current and _current.lives.flights.may_be_overtaken else None
 
 
 class _Watch:

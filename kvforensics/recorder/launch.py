@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -73,8 +74,7 @@ def _run(command: Sequence[str], environment: dict[str, str], folder: Path, sign
         handlers = {number: signal.signal(number, lambda n, _: server.send_signal(n)) for number in FORWARDED}
         try:
             while server.poll() is None:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    server.wait(0.2)
+                time.sleep(0.2)  # `wait` with a timeout would wake ten times meanwhile
                 with contextlib.suppress(OSError):
                     sign.touch()
                 if silence.is_news_after(_echo(tail)):

@@ -8,7 +8,7 @@ from typing import Any
 from . import lines
 from .callers import Caller, caller, caller_for
 from .flights import NUMBER, Flights, took_a_token
-from .guard import Call, Guard
+from .guard import Around, Guard
 from .writer import line
 
 # Ranks that drop a request at different steps die within a batch or two, and then nothing more is written.
@@ -38,36 +38,30 @@ class Lives:
 
     # Hooks on SGLang's methods
 
-    def queue(self, call: Call, _: Any, req: Any, *__: Any) -> Any:
-        with self.guard:  # before the call, which may turn the request away
-            if req.finished_reason is None:
-                rid = req.rid
-                self._open[rid] = weakref.ref(req, lambda _: self._destroyed.append(rid))
-                self._absent.discard(rid)
-                self._put(lines.called, "queue", caller_for(rid))
-        return call()
+    def queue(self, _: Any, req: Any, *__: Any) -> None:
+        """Before the call, which may turn the request away."""
+        if req.finished_reason is None:
+            rid = req.rid
+            self._open[rid] = weakref.ref(req, lambda _: self._destroyed.append(rid))
+            self._absent.discard(rid)
+            self._put(lines.called, "queue", caller_for(rid))
 
-    def retract(self, call: Call, req: Any, *_: Any) -> Any:
-        with self.guard:
-            self._exit(req.rid, "retract")
-            self.flights.retracted(req.rid)
-        return call()
+    def retract(self, req: Any, *_: Any) -> None:
+        self._exit(req.rid, "retract")
+        self.flights.retracted(req.rid)
 
-    def send(self, call: Call, _: Any, message: Any, *__: Any) -> Any:
+    def send(self, _: Any, message: Any, *__: Any) -> None:
         """Some aborts only tell the client, and leave the request as it is."""
-        with self.guard:
-            if type(message).__name__ == "AbortReq":
-                self._end(message.rid, "abort")
-        return call()
+        if type(message).__name__ == "AbortReq":
+            self._end(message.rid, "abort")
 
-    def result(self, call: Call, _: Any, batch: Any, *__: Any) -> Any:
+    def result(self, _: Any, batch: Any, *__: Any) -> Around:
         watched = self.flights.overtaken_in(batch)
         try:
-            return call()
+            yield
         finally:
-            with self.guard:
-                for rid in took_a_token(watched):
-                    self._put(lines.called, "stale", caller_for(rid), f" n={getattr(batch, NUMBER)}")
+            for rid in took_a_token(watched):
+                self._put(lines.called, "stale", caller_for(rid), f" n={getattr(batch, NUMBER)}")
 
     # Hooks on a request's attributes
 

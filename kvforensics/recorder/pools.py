@@ -67,6 +67,11 @@ class Pools:
     def holds_tokens(self, name: str) -> bool:
         return name == host.NAME or hasattr(self.leaves[name], "free_pages")
 
+    @cached_property
+    def token_pages(self) -> dict[str, int]:
+        """The page size of each pool that holds tokens."""
+        return {name: self.page_size(name) for name in self.leaves if self.holds_tokens(name)}
+
     @property
     def is_hybrid(self) -> bool:
         """Then the tree counts each pool apart."""

@@ -1,7 +1,4 @@
-"""One scheduler's recording. Each method wraps one call of SGLang's, runs it exactly once, and queues what it did.
-
-A method gets the call, then its arguments, the named ones last.
-"""
+"""One scheduler's recording. Each method is the handler of one call of SGLang's, and queues what it did."""
 
 import math
 import time
@@ -12,7 +9,7 @@ from . import host, lines, swaps
 from .batches import Batch
 from .callers import Caller, caller, caller_for, token
 from .census import Census
-from .guard import Call, Guard
+from .guard import Around, CallFailed, Guard
 from .holders import row_of
 from .lives import Lives
 from .pools import Pools
@@ -36,7 +33,6 @@ class Recording:
         self.census = Census(scheduler, self.pools, self.put)
         self._batches = 0
         self._busy = True  # something has happened since the last idle line
-        self._inside: set[int] = set()  # objects on which a recorded call is running, whose inner calls would repeat it
         self._batch: Batch | None = None  # that is being prepared
         self._groups: dict[int, set[int]] = {}  # the pages that each allocator's open free group has freed
         swaps.watch(scheduler, lambda name: self._swapped(scheduler, name))
@@ -78,203 +74,159 @@ class Recording:
 
     # Allocators
 
-    def quietly(self, call: Call, owner: Any, *_: Any) -> Any:
-        """Run a call whose inner calls repeat what was recorded, or only move the allocator's own reserve."""
-        if id(owner) in self._inside:
-            return call()
-        self._inside.add(id(owner))
-        try:
-            return call()
-        finally:
-            self._inside.discard(id(owner))
+    def quietly(self, *_: Any) -> None:
+        """A call whose inner calls repeat what was recorded, or only move the allocator's own reserve."""
 
-    def alloc(self, call: Call, allocator: Any, *arguments: Any) -> Any:
-        if id(allocator) in self._inside:
-            return call()
-        result = self.quietly(call, allocator)
-        with self.guard:
-            pool, who, batch = self.pools.names[id(allocator)], caller(), self._batch
-            if pool == host.NAME:  # the tree draws there for a node, whichever request is at hand
-                who, batch = who._replace(rid=None), None
-            if result is None:
-                self._refused(pool, who, arguments)
-            elif self.pools.holds_tokens(pool):
-                shares = batch.shares if batch else [(who.rid, len(result))]
-                make = lines.drawn_in_a_step if batch and batch.is_a_step else lines.drawn
-                self.put(make, pool, Snapshot(result), shares, self.pools.page_size(pool), who)
-            elif batch and who.rid is None:
-                self.put(lines.shared_out, pool, Snapshot(result), batch.slot_holders(), who)
-            else:
-                self.put(lines.moved, "draw", pool, who, Snapshot(result))
-        return result
+    def alloc(self, allocator: Any, *arguments: Any) -> Around:
+        result = yield
+        pool, who, batch = self.pools.names[id(allocator)], caller(), self._batch
+        if pool == host.NAME:  # the tree draws there for a node, whichever request is at hand
+            who, batch = who._replace(rid=None), None
+        if result is None:
+            self._refused(pool, who, arguments)
+        elif page := self.pools.token_pages.get(pool):
+            shares = batch.shares if batch else [(who.rid, len(result))]
+            make = lines.drawn_in_a_step if batch and batch.is_a_step else lines.drawn
+            self.put(make, pool, Snapshot(result), shares, page, who)
+        elif batch and who.rid is None:
+            self.put(lines.shared_out, pool, Snapshot(result), batch.slot_holders(), who)
+        else:
+            self.put(lines.moved, "draw", pool, who, Snapshot(result))
 
     def _refused(self, pool: str, who: Caller, arguments: tuple[Any, ...]) -> None:
         wanted = arguments[0] if arguments and isinstance(arguments[0], int) else 0
         pages = math.ceil(wanted / self.pools.page_size(pool))
         self.put(line, "refused", f" pool={pool}{who.fields} pages={pages} at={who.site}")
 
-    def free(self, call: Call, allocator: Any, *arguments: Any) -> Any:
-        return self._free(call, allocator, arguments[:1], getattr(allocator, "page_size", 1))
+    def free(self, allocator: Any, ids: Any, *_: Any) -> None:
+        self._free(allocator, ids, getattr(allocator, "page_size", 1))
 
-    def free_pages(self, call: Call, allocator: Any, *arguments: Any) -> Any:
-        return self._free(call, allocator, arguments, 1)
+    def free_pages(self, allocator: Any, *tensors: Any) -> None:
+        for ids in tensors:
+            self._free(allocator, ids, 1)
 
-    def _free(self, call: Call, allocator: Any, tensors: tuple[Any, ...], page: int) -> Any:
-        with self.guard:
-            for ids in tensors:
-                if id(allocator) not in self._inside and ids.numel():
-                    pool, who = self.pools.names[id(allocator)], caller()
-                    op = "evict" if who.evicting else "free"
-                    self.put(lines.moved, op, pool, who, Snapshot(ids), page, self._groups.get(id(allocator)))
-        return self.quietly(call, allocator)
+    def _free(self, allocator: Any, ids: Any, page: int) -> None:
+        if ids.numel():
+            pool, who = self.pools.names[id(allocator)], caller()
+            op = "evict" if who.evicting else "free"
+            self.put(lines.moved, op, pool, who, Snapshot(ids), page, self._groups.get(id(allocator)))
 
-    def group_begin(self, call: Call, allocator: Any, *_: Any) -> Any:
+    def group_begin(self, allocator: Any, *_: Any) -> None:
         self._groups[id(allocator)] = set()
-        return call()
 
-    def group_end(self, call: Call, allocator: Any, *_: Any) -> Any:
+    def group_end(self, allocator: Any, *_: Any) -> None:
         self._groups.pop(id(allocator), None)
-        return self.quietly(call, allocator)
 
-    def clear(self, call: Call, allocator: Any, *_: Any) -> Any:
-        with self.guard:
-            if allocator is self.pools.leaves["kv"] and id(allocator) not in self._inside:
-                self.tips.known.clear()
-                self.census.forget()
-                self.put(line, "flush", f" at={caller().site}")
-        return self.quietly(call, allocator)
+    def clear(self, allocator: Any, *_: Any) -> None:
+        if allocator is self.pools.leaves["kv"]:
+            self.tips.known.clear()
+            self.census.forget()
+            self.put(line, "flush", f" at={caller().site}")
 
     # Request rows
 
-    def alloc_rows(self, call: Call, rows: Any, reqs: Any, *_: Any) -> Any:
-        new = []
-        with self.guard:
-            new = [req for req in reqs if row_of(req) is None and id(rows) not in self._inside]
-        result = self.quietly(call, rows)
-        if result is None:  # too few rows were free
-            return None
-        with self.guard:
+    def alloc_rows(self, _: Any, reqs: Any, *__: Any) -> Around:
+        new = [req for req in reqs if row_of(req) is None]
+        if (yield) is not None:  # or else too few rows were free
+            who = caller_for(None)
             for req in new:
-                self.put(lines.moved, "draw", "req", caller_for(req.rid), [row_of(req)])
-        return result
+                self.put(lines.moved, "draw", "req", who._replace(rid=req.rid), [row_of(req)])
 
-    def free_row(self, call: Call, rows: Any, req: Any, *_: Any) -> Any:
-        with self.guard:
-            if row_of(req) is not None and id(rows) not in self._inside:
-                self.put(lines.moved, "free", "req", caller_for(req.rid), [row_of(req)])
-        return self.quietly(call, rows)
+    def free_row(self, _: Any, req: Any, *__: Any) -> None:
+        if (row := row_of(req)) is not None:
+            self.put(lines.moved, "free", "req", caller_for(req.rid), [row])
 
-    def alloc_bare_rows(self, call: Call, rows: Any, *_: Any) -> Any:
-        result = call()
-        self._bare_rows("draw", rows, result)
-        return result
+    def alloc_bare_rows(self, *_: Any) -> Around:
+        self._bare_rows("draw", (yield))
 
-    def free_bare_rows(self, call: Call, rows: Any, ids: list[int], *_: Any) -> Any:
-        self._bare_rows("free", rows, ids)
-        return call()
+    def free_bare_rows(self, _: Any, ids: list[int], *__: Any) -> None:
+        self._bare_rows("free", ids)
 
-    def _bare_rows(self, op: str, rows: Any, ids: list[int] | None) -> None:
+    def _bare_rows(self, op: str, ids: list[int] | None) -> None:
         """Such as a beam's, which shares its pages with other beams."""
-        with self.guard:
-            if ids and id(rows) not in self._inside:
-                self.keep_to_a_census("rows of no request, as in a beam search")
-                self.put(lines.moved, op, "req", caller(), list(ids))
+        if ids:
+            self.keep_to_a_census("rows of no request, as in a beam search")
+            self.put(lines.moved, op, "req", caller(), list(ids))
 
     # The tree
 
-    def match(self, call: Call, _: Any, params: Any, *__: Any) -> Any:
-        result = call()
-        with self.guard:
-            who = caller_for(params.req.rid) if hasattr(params.req, "rid") else caller()
-            node = result.last_device_node
-            length = result.device_prefix_len if hasattr(result, "device_prefix_len") else len(result.device_indices)
-            # The Rust core cannot be hooked, but only a split makes a node that no insert returned.
-            if length and self.tips.is_new(node):
-                self.put(lines.at_node, "split", who, self.tips.of(node), self.page)
-            self.put(lines.at_node, "match", who, self.tips.of(node), self.page, f" length={length}")
-        return result
+    def match(self, _: Any, params: Any, *__: Any) -> Around:
+        result = yield
+        who = caller_for(params.req.rid) if hasattr(params.req, "rid") else caller()
+        node = result.last_device_node
+        length = result.device_prefix_len if hasattr(result, "device_prefix_len") else len(result.device_indices)
+        # The Rust core cannot be hooked, but only a split makes a node that no insert returned.
+        if length and self.tips.is_new(node):
+            self.put(lines.at_node, "split", who, self.tips.of(node), self.page)
+        self.put(lines.at_node, "match", who, self.tips.of(node), self.page, f" length={length}")
 
-    def split(self, call: Call, *_: Any) -> Any:
-        node = call()
-        with self.guard:
-            self.put(lines.at_node, "split", caller(), self.tips.of(node), self.page)
-        return node
+    def split(self, *_: Any) -> Around:
+        node = yield
+        self.put(lines.at_node, "split", caller(), self.tips.of(node), self.page)
 
-    def insert(self, call: Call, cache: Any, params: Any, *__: Any) -> Any:
-        result = call()
-        with self.guard:
-            if not cache.disable:
-                taken = params.mamba_value is not None and not result.mamba_exist
-                state = Snapshot(params.mamba_value) if taken else None
-                self.put(lines.inserted, caller(), *self.tips.after_insert(params, result), state, self.page)
-        return result
+    def insert(self, cache: Any, params: Any, *_: Any) -> Around:
+        result = yield
+        if not cache.disable:
+            taken = params.mamba_value is not None and not result.mamba_exist
+            state = Snapshot(params.mamba_value) if taken else None
+            self.put(lines.inserted, caller(), *self.tips.after_insert(params, result), state, self.page)
 
-    def lock(self, call: Call, cache: Any, *arguments: Any) -> Any:
-        return self._at_node("lock", call, cache, arguments[0])
+    def lock(self, cache: Any, node: Any, *_: Any) -> None:
+        self._at_node("lock", cache, node)
 
-    def unlock(self, call: Call, cache: Any, *arguments: Any) -> Any:
-        return self._at_node("unlock", call, cache, arguments[0])
+    def unlock(self, cache: Any, node: Any, *_: Any) -> None:
+        """Before the call, which may raise on an underflow."""
+        self._at_node("unlock", cache, node)
 
-    def _at_node(self, op: str, call: Call, cache: Any, node: Any) -> Any:
-        with self.guard:  # before the call, which may raise on an underflow
-            is_a_lock = node is not None and not cache.disable and id(cache) not in self._inside
-            if is_a_lock and self.scope is Scope.LEDGER:
-                if tip := self.tips.of(node):  # the root has no lock
-                    self.put(lines.at_node, op, caller(), tip, self.page)
-            elif is_a_lock:
-                (self.census.locked if op == "lock" else self.census.unlocked)(node, caller())
-        return self.quietly(call, cache)
+    def _at_node(self, op: str, cache: Any, node: Any) -> None:
+        if node is None or cache.disable:
+            return
+        if self.scope is not Scope.LEDGER:
+            (self.census.locked if op == "lock" else self.census.unlocked)(node, caller())
+        elif tip := self.tips.of(node):  # the root has no lock
+            self.put(lines.at_node, op, caller(), tip, self.page)
 
     # The scheduler
 
-    def finish(self, call: Call, *arguments: Any) -> Any:
+    def finish(self, req: Any, *_: Any) -> Around:
         raised = ""
         try:
-            return call()
-        except Exception as error:
-            raised = f" raised={token(type(error).__name__)}"
-            raise
-        finally:
-            with self.guard:
-                self.put(lines.called, "finish", caller_for(arguments[0].rid), raised)
+            yield
+        except CallFailed as failure:
+            raised = f" raised={token(failure.name)}" if failure.is_an_error else ""
+        self.put(lines.called, "finish", caller_for(req.rid), raised)
 
-    def extend(self, call: Call, batch: Any, *_: Any) -> Any:
-        return self._prepare(call, batch, decoding=False)
+    def extend(self, batch: Any, *_: Any) -> Around | None:
+        return None if self._batch else self._prepare(batch, decoding=False)
 
-    def decode(self, call: Call, batch: Any, *_: Any) -> Any:
-        return self._prepare(call, batch, decoding=True)
+    def decode(self, batch: Any, *_: Any) -> Around | None:
+        return None if self._batch else self._prepare(batch, decoding=True)
 
-    def _prepare(self, call: Call, batch: Any, decoding: bool) -> Any:
+    def _prepare(self, batch: Any, decoding: bool) -> Around:
         """A batch's line goes before its draws, but its lengths are known only after them."""
-        if self._batch is not None:
-            return call()
-        with self.guard:
-            self._batch = Batch(batch, decoding, self.pools.counters())
+        self._batches += 1
+        self._batch = prepared = Batch(batch, decoding, self.pools.counters())
         try:
-            return call()
+            yield
         finally:
-            prepared, self._batch, self._busy = self._batch, None, True
-            self._batches += 1
-            if prepared:
-                with self.guard:
-                    self.writer.put(prepared.complete(self._batches))
-                for entry in prepared.entries:
-                    self.writer.put(entry)
+            self._batch, self._busy = None, True
+            with self.guard:
+                self.writer.put(prepared.complete(self._batches))
+            for entry in prepared.entries:
+                self.writer.put(entry)
             self.lives.after_a_batch(batch, self._batches, is_a_prefill=not decoding)
 
-    def idle(self, call: Call, scheduler: Any, *_: Any) -> Any:
-        with self.guard:
-            counts = self.scope is Scope.CENSUS and self.census.is_due
-            if (self._busy or counts) and scheduler.is_fully_idle():
-                if counts:
-                    self.census.take()
-                self.lives.at_idle()
-                self.writer.put(Entry(time.time(), lines.idle, (self.pools.counters(),)))
-                self._busy = False
+    def idle(self, scheduler: Any, *_: Any) -> Around:
+        counts = self.scope is Scope.CENSUS and self.census.is_due
+        if (self._busy or counts) and scheduler.is_fully_idle():
+            if counts:
+                self.census.take()
+            self.lives.at_idle()
+            self.writer.put(Entry(time.time(), lines.idle, (self.pools.counters(),)))
+            self._busy = False
         try:
-            return call()
-        except Exception:  # the server's own check has failed, and this is the last chance
-            with self.guard:
-                if self.scope is Scope.CENSUS and self.census.is_wanted and scheduler.is_fully_idle():
-                    self.census.take()
-            raise
+            yield
+        except CallFailed as failure:  # the server's own check has failed, and this is the last chance
+            is_wanted = failure.is_an_error and self.scope is Scope.CENSUS and self.census.is_wanted
+            if is_wanted and scheduler.is_fully_idle():
+                self.census.take()

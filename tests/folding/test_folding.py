@@ -110,7 +110,7 @@ def test_ranks_that_differ_once_in_the_middle_are_found(tmp_path):
 
 def test_twins_are_applied_once_and_keep_their_own_lines(tmp_path, monkeypatch):
     screened, screen = [], fold.screen
-    monkeypatch.setattr(fold, "screen", lambda trace, blocks: screened.append(trace.rank) or screen(trace, blocks))
+    monkeypatch.setattr(fold, "screen", lambda trace, *rest: screened.append(trace.rank) or screen(trace, *rest))
     sleeps = at_batch(21, lambda step: [Line(0, 0, "alive", ""), step])
     record(tmp_path, ("TP0", "TP1", "TP2"), sleeps, faults={100: "leak"}, census=True)
     folded = kvforensics.analyze(tmp_path)

@@ -89,9 +89,11 @@ def test_another_models_pool_is_not_recorded(rig):
 
 
 @pytest.mark.parametrize("runs_the_call", [False, True])
-def test_a_hook_that_fails_outside_its_guard_runs_the_call_once(runs_the_call, rig, monkeypatch):
-    def broken(_, call, *__):
-        return (runs_the_call and call(), 1 / 0)
+def test_a_hook_that_fails_before_or_after_its_call_runs_the_call_once(runs_the_call, rig, monkeypatch):
+    def broken(*_):
+        if runs_the_call:
+            yield
+        raise ZeroDivisionError
 
     monkeypatch.setattr("kvforensics.recorder.recording.Recording.alloc", broken)
     scheduler = rig.attach([[("only", [1, 2, 3])]])
