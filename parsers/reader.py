@@ -15,6 +15,7 @@ from .extract import Extractor, copy_strings
 from .formats.columns import DEATH_ELSEWHERE, conform, note
 from .formats.kinds import Kind, is_kind
 from .formats.table import load_formats
+from .packed.inputs import are_inputs
 from .packed.records import VERSION, Record
 from .packed.traces import PackedTrace, is_packed
 from .recognition import first_death, is_sglangs
@@ -88,6 +89,8 @@ def read_events(
             notes += [row for piece in rotation for row in _notes(piece.scan)]
     if logs:
         tables.insert(0, _join_logs(logs))
+    if not tables and not refusals:
+        raise InputError("these files hold a scheduler's inputs, and no log or trace")
     if not tables:
         why = max(refusals, key=lambda refusal: refusal.is_unread).why
         raise InputError(why if len(refusals) == 1 else f"no SGLang log among {len(refusals)} file(s): {why}")
@@ -115,7 +118,10 @@ def _read_parts(
     parts: dict[str, Piece | PackedTrace] = {}
     for file in opened(source):
         with _refusing(file, refusals):
-            if is_packed(file):
+            if file.content and are_inputs(file.content.head):
+                if not file.optional:
+                    raise InputError(f"{file.name} holds a scheduler's inputs; give its folder to `kvforensics rerun`")
+            elif is_packed(file):
                 parts[file.name] = PackedTrace(file)
             else:
                 parts[file.name] = _read_piece(Scan(file, extractor.starts_record, chunk_bytes), extractor)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvforensics.parsers.errors import InputError
+from kvforensics.parsers.packed import inputs
 from kvforensics.parsers.packed.records import is_gzipped_trace
 
 from .settings import SUFFIX
@@ -99,17 +100,18 @@ def earlier_recording(folder: Path, command: Sequence[str]) -> list[Path]:
     traces = traces_in(folder)
     logs = [path for path in sorted(folder.glob("server*.log")) if path.name == LOG or FURTHER_LOG.fullmatch(path.name)]
     named = ["/dev/stdin", *command, *(argument.partition("=")[2] for argument in command)]
-    for path in (*traces, *logs):
+    files = [*traces, *sorted(folder.glob(f"*{inputs.SUFFIX}")), *logs]
+    for path in files:
         is_a_file = path.is_file() and not path.is_symlink()
-        if not (is_a_file and (_is_a_trace(path) if path in traces else traces or (folder / CLAIM).exists())):
+        if not (is_a_file and ((traces or (folder / CLAIM).exists()) if path in logs else _is_a_ranks(path))):
             raise InputError(f"{path} was not written by `record`, so it stays; move it, or choose another folder")
         if any(os.path.exists(name) and path.samefile(name) for name in named):
             raise InputError(f"{path} is an input of the command, and inputs are never changed")
-    return [*traces, *logs]
+    return files
 
 
-def _is_a_trace(path: Path) -> bool:
-    """It has a trace's first line, or its rank died before it wrote one."""
+def _is_a_ranks(path: Path) -> bool:
+    """It begins as a trace or its inputs do, or its rank died before it wrote one."""
     with path.open("rb") as file:
         head = file.read(HEAD_BYTES)
-    return is_gzipped_trace(head) or TRACE_START.match(head) is not None
+    return is_gzipped_trace(head) or inputs.are_inputs(head) or TRACE_START.match(head) is not None

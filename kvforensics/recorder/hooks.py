@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib
 import logging
 import os
 import re
@@ -13,8 +12,10 @@ from typing import Any
 from kvforensics.parsers.packed.records import VERSION
 
 from .folder import this_process
-from .guard import hooked
+from .guard import Guard, hooked
+from .inputs.attaching import record_inputs
 from .lives import Lives
+from .places import find, replace_everywhere
 from .pools import Pools
 from .recording import Recording
 from .settings import DEFAULT_MAX_MB, MAX_MB, SUFFIX
@@ -83,7 +84,7 @@ def attach(package: str, folder: str) -> None:
     understood = {owner for path, methods in POOLS.items() if (owner := _hook_pool(package, path, methods))}
     missing = [*_hook_scheduler(package), *_hook_release(package)]
     follows_requests = _hook_lives(package)
-    scheduler = _find(package, "managers.scheduler.Scheduler")
+    scheduler = find(package, "managers.scheduler.Scheduler")
     if not hasattr(scheduler, "run_event_loop"):
         report(f"nothing is recorded: {package} has no Scheduler.run_event_loop to attach to")
         return
@@ -120,7 +121,7 @@ def _hook_methods(owner: Any, methods: dict[str, str], pooled: bool) -> list[str
 
 def _hook_pool(package: str, path: str, methods: dict[str, str]) -> Any:
     """Returns the class if all its hooks attached."""
-    owner = _find(package, path)
+    owner = find(package, path)
     return None if _hook_methods(owner, methods, pooled=True) else owner
 
 
@@ -135,28 +136,17 @@ def _hook_strangers(pools: Pools, understood: set[type]) -> None:
 def _hook_scheduler(package: str) -> Iterator[str]:
     """Yields what could not be hooked."""
     for path, methods in SCHEDULER.items():
-        for name in _hook_methods(_find(package, path), methods, pooled=False):
+        for name in _hook_methods(find(package, path), methods, pooled=False):
             yield f"{path}.{name}"
 
 
 def _hook_release(package: str) -> Iterator[str]:
     """Yields what could not be hooked."""
-    release = _find(package, RELEASE)
+    release = find(package, RELEASE)
     if release is None:
         yield RELEASE
         return
-    hook = _hook(release, "finish", pooled=False)
-    for name, module in list(sys.modules.items()):  # other modules import it by name
-        if name.startswith(f"{package}.") and vars(module).get("release_kv_cache") is release:
-            vars(module)["release_kv_cache"] = hook
-
-
-def _find(package: str, path: str) -> Any:
-    module, _, name = path.rpartition(".")
-    try:
-        return getattr(importlib.import_module(f"{package}.srt.{module}"), name, None)
-    except Exception:
-        return None
+    replace_everywhere(package, release, _hook(release, "finish", pooled=False))
 
 
 def _hook(inner: Callable[..., Any], handler: str, pooled: bool) -> Callable[..., Any]:
@@ -176,7 +166,7 @@ def _hook(inner: Callable[..., Any], handler: str, pooled: bool) -> Callable[...
 
 def _hook_lives(package: str) -> bool:
     """All of these hooks or none: with one missing, a request that ended would seem lost."""
-    owners = {path: _find(package, path) for path in LIVES}
+    owners = {path: find(package, path) for path in LIVES}
     request = owners[REQUEST]
     has_the_methods = all(hasattr(owners[path], name) for path, methods in LIVES.items() for name in methods)
     if not has_the_methods or any(hasattr(request, name) for name in (*WATCHED, "__slots__")):
@@ -226,7 +216,8 @@ def _start(scheduler: Any, package: str, folder: str, understood: set[type], mis
     writer = Writer(os.path.join(folder, name), rank, int(float(os.environ.get(MAX_MB, DEFAULT_MAX_MB)) * 2**20))
     version = "".join(str(getattr(sys.modules[package], "__version__", "unknown")).split())
     recording = Recording(scheduler, writer)
-    about = f"{package}={version} cache={type(recording.pools.tree).__name__} server={_server_id(scheduler)}"
+    server = _server_id(scheduler)
+    about = f"{package}={version} cache={type(recording.pools.tree).__name__} server={server}"
     recording.put(line, "begin", f" version={VERSION} {about}")
     with recording.guard:
         recording.describe_pools()
@@ -239,6 +230,8 @@ def _start(scheduler: Any, package: str, folder: str, understood: set[type], mis
                 recording.gap(f"the allocator of the {name} pool is not understood")
     for path in missing:
         recording.gap(f"the hook on {path} did not attach")
+    with Guard(lambda error: report(f"the inputs are not recorded: {type(error).__name__}: {error}")):
+        record_inputs(scheduler, recording, package, {"rank": rank, "server": server, "release": version})
     return recording
 
 

@@ -31,7 +31,7 @@ class Recording:
             self.put, self.gap, writer.hurry, knows_all_holders=not unknown_holders(scheduler, self.pools)
         )
         self.census = Census(scheduler, self.pools, self.put)
-        self._batches = 0
+        self.batches = 0
         self._busy = True  # something has happened since the last idle line
         self._batch: Batch | None = None  # that is being prepared
         self._groups: dict[int, set[int]] = {}  # the pages that each allocator's open free group has freed
@@ -204,17 +204,17 @@ class Recording:
 
     def _prepare(self, batch: Any, decoding: bool) -> Around:
         """A batch's line goes before its draws, but its lengths are known only after them."""
-        self._batches += 1
+        self.batches += 1
         self._batch = prepared = Batch(batch, decoding, self.pools.counters())
         try:
             yield
         finally:
             self._batch, self._busy = None, True
             with self.guard:
-                self.writer.put(prepared.complete(self._batches))
+                self.writer.put(prepared.complete(self.batches))
             for entry in prepared.entries:
                 self.writer.put(entry)
-            self.lives.after_a_batch(batch, self._batches, is_a_prefill=not decoding)
+            self.lives.after_a_batch(batch, self.batches, is_a_prefill=not decoding)
 
     def idle(self, scheduler: Any, *_: Any) -> Around:
         counts = self.scope is Scope.CENSUS and self.census.is_due

@@ -20,7 +20,7 @@ MAX_EXCESS = 16 << 20  # bytes beyond the limit, while a trim is under way
 
 class TraceFile:
     def __init__(self, wanted: Path, max_bytes: int) -> None:
-        self._path, self._descriptor = create_in_use(wanted)
+        self.path, self._descriptor = create_in_use(wanted)
         self._max_bytes = max_bytes
         self._size = 0
         self._deflate = zlib.compressobj(LEVEL, wbits=GZIP)
@@ -63,7 +63,7 @@ class TraceFile:
 
     def _start_a_trim(self) -> None:
         try:
-            self._trim = Trim(self._path, self._size, keep=int(KEEP * self._max_bytes))
+            self._trim = Trim(self.path, self._size, keep=int(KEEP * self._max_bytes))
         except OSError:
             self.give_up_trimming()
 

@@ -49,6 +49,8 @@ class Writer:
         self.queue: deque[Entry] = deque()
         self.stopped = False
         self._file = TraceFile(Path(path), max_bytes)
+        self.path = self._file.path
+        self.write_also: Callable[[bool], None] = lambda is_last: None  # another file of the rank's
         self._pen = Pen(rank)
         self._last_written = time.time()
         self._gaps: set[str] = set()
@@ -89,6 +91,7 @@ class Writer:
                 closes_for = self._closes_for  # all that was queued before it is written next
                 if not self.queue and time.time() - self._last_written > ALIVE_SECONDS:
                     self.queue.append(Entry(time.time(), line, ("alive",)))
+                self.write_also(bool(closes_for))
                 self._drain()
                 if closes_for:
                     self._end(closes_for)

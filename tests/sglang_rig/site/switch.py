@@ -1,6 +1,6 @@
 """An SGLang plugin for the benchmark. At each flush it takes the recorder's hooks out or puts them back.
 
-They are out while the file `off` exists in the server's folder.
+They are out, and the writer sleeps, while the file `off` exists in the server's folder.
 """
 
 import inspect
@@ -23,11 +23,16 @@ def hooks_in_sglang():
 def install():
     from sglang.srt.managers.scheduler import Scheduler
 
+    from kvforensics.recorder.writer import FLUSH_SECONDS as flush_seconds
+
     flush_cache, hooks = Scheduler.flush_cache, []
 
     def switch_and_flush(*arguments, **named):
         hooks[:] = hooks or hooks_in_sglang()
         is_off = Path("off").exists()
+        recorder = sys.modules["kvforensics.recorder.hooks"]
+        sys.modules["kvforensics.recorder.writer"].FLUSH_SECONDS = 600 if is_off else flush_seconds
+        recorder._current.writer.hurry()
         for owner, name, hook in hooks:
             if not is_off:
                 setattr(owner, name, hook)
