@@ -21,6 +21,8 @@ from kvforensics.replay.analysis import Case, open_cases
 from kvforensics.replay.findings import Finding, FindingKind
 from kvforensics.replay.model.boot import Boot
 
+from .halving import minimize
+
 BUDGET = 300  # trials; one of LINES_FOR_A_TRIAL lines counts as two
 LINES_FOR_A_TRIAL = 3000
 SHORT = 30  # a longer result is cut further, line by line, around the cited lines
@@ -135,21 +137,4 @@ class _Shrinker:
         return True
 
     def minimize(self, units: list[Unit], fixed: list[Unit]) -> list[Unit]:
-        """Drops runs of units, halving the run until no single one can go."""
-        run = len(units)
-        while units and self.budget > 0:
-            fewer = self._drop_runs(units, fixed, run)
-            if run == 1 and len(fewer) == len(units):
-                break
-            units, run = fewer, max(run // 2, 1)
-        return units + fixed
-
-    def _drop_runs(self, units: list[Unit], fixed: list[Unit], run: int) -> list[Unit]:
-        start = 0
-        while start < len(units) and self.budget > 0:
-            rest = units[:start] + units[start + run :]
-            if self.holds(rest + fixed):
-                units = rest
-            else:
-                start += run
-        return units
+        return minimize(units, lambda rest: self.holds(rest + fixed), may_go_on=lambda: self.budget > 0) + fixed

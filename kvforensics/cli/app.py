@@ -225,3 +225,32 @@ def record(
     except InputError as error:
         print(f"kvforensics: no verdict: {error}", file=sys.stderr)
     return code
+
+
+@app.command()
+def rerun(
+    recording: Annotated[str, typer.Argument(metavar="DIR", help="What `record` wrote, or a bundle of it.")],
+    device: Annotated[str, option(help="Where the pools are.", metavar="cpu|cuda[:N]")] = "cpu",
+    sglang_path: Annotated[Path | None, option(help="A working copy of SGLang to run.", metavar="SRC")] = None,
+    baseline: Annotated[Path | None, option(help="The code before your change, to run too.", metavar="SRC")] = None,
+    variations: Annotated[
+        int | None,
+        option(
+            help="Runs with the inputs near the fault moved. Default: 20, if it does not come back.", metavar="N", min=0
+        ),
+    ] = None,
+    stop: Annotated[str | None, option("--break", help="Open the debugger there.", metavar="first|batch:N")] = None,
+    output: Annotated[Path | None, option("-o", "--output", help="Keep the rerun's own trace.", metavar="DIR")] = None,
+    shrink: Annotated[Path | None, option(help="Record the fewest inputs that give the fault.", metavar="DIR")] = None,
+    test: Annotated[Path | None, option("--pytest", help="Write those as a test.", metavar="FILE")] = None,
+    as_json: Json = False,
+    force: Force = False,
+) -> int:
+    """Feed a recording's inputs to SGLang's own scheduler. Exits 1 on a fault, 0 if clean, 3 if it departed.
+
+    Example: kvforensics rerun run --sglang-path ~/sglang --baseline ~/sglang-main
+    """
+    from .rerunning import Options, run_rerun  # loads polars
+
+    options = Options(device, sglang_path, baseline, variations, stop, output, shrink, test, as_json, force)
+    return run_rerun(recording, options)

@@ -38,6 +38,10 @@ class Census:
     def is_due(self) -> bool:
         return self.is_wanted and time.monotonic() >= self._not_before
 
+    def hasten(self) -> None:
+        """The next idle moment counts, however soon it comes."""
+        self._not_before = 0.0
+
     def forget(self) -> None:
         """The pools were cleared."""
         for memory in (self._reported, self._locks, self._reported_locks):

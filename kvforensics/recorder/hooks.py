@@ -107,6 +107,11 @@ def attach(package: str, folder: str) -> None:
     scheduler.run_event_loop = run_recorded
 
 
+def current() -> Recording | None:
+    """This process's, once its event loop has begun."""
+    return _current
+
+
 def _hook_methods(owner: Any, methods: dict[str, str], pooled: bool) -> list[str]:
     """Returns the methods that the class must have and lacks."""
     lacking = []

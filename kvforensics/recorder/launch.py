@@ -34,7 +34,7 @@ def record(
     # The sign comes first, so that of two nodes that start together at least one sees the other.
     with _sign_of_life(folder) as sign, tempfile.TemporaryDirectory(prefix="kvforensics-") as site:
         _make_room(folder, sign, command, force)
-        code = _run(command, _environment(Path(site), folder, package, max_mb), folder, sign)
+        code = _run(command, recording_environment(Path(site), folder, package, max_mb), folder, sign)
     return code if code >= 0 else 128 - code
 
 
@@ -102,7 +102,7 @@ def _echo(tail: BinaryIO) -> bytes:
     return output
 
 
-def _environment(site: Path, folder: Path, package: str, max_mb: float | None) -> dict[str, str]:
+def recording_environment(site: Path, folder: Path, package: str, max_mb: float | None) -> dict[str, str]:
     """Put the plugin first on the server's path: it may run in another environment, or under another package's name."""
     (site / "kvforensics").symlink_to(Path(__file__).parent.parent)
     info = site / "kvforensics_recorder-0.dist-info"

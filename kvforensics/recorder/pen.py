@@ -18,6 +18,10 @@ class Pen:
         self._utc_offset = 0
         self._origins: dict[Stack, str] = {}
 
+    @property
+    def next_seq(self) -> int:
+        return self._seq
+
     def read_the_zone(self) -> None:
         self._utc_offset = time.localtime().tm_gmtoff
 

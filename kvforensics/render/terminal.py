@@ -55,7 +55,7 @@ def show_analysis(analysis: Analysis, logs: Sequence[str]) -> None:
         screen.say(f"Try: {boot.crash.advice}", hang=5)
     screen.say(story.server_line(boot))
     _coverage(screen, analysis)
-    if findings and STDIN not in logs:
+    if findings and logs and STDIN not in logs:
         first, *others = _next_steps(analysis, findings[0], logs)
         screen.verbatim(f"Next: kvforensics {first}")
         for command in others:

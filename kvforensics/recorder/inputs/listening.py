@@ -66,8 +66,10 @@ class Inputs:
     def queue(self, _: Any, req: Any, *__: Any) -> None:
         """By now a session's history and an image's placeholders are part of the prompt."""
         if not req.output_ids:
-            is_refused = req.to_finish is not None or req.finished_reason is not None
-            self._stamp({"type": "prompt", "rid": req.rid, "is_refused": is_refused, "tokens": _prompt_of(req)})
+            record = {"type": "prompt", "rid": req.rid, "tokens": _prompt_of(req)}
+            record["is_refused"] = req.to_finish is not None or req.finished_reason is not None
+            record["skips_the_tree"] = bool(getattr(req, "skip_radix_cache_insert", False))
+            self._stamp(record)
 
     def release(self, req: Any, *_: Any) -> None:
         if req.output_ids:

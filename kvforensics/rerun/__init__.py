@@ -1,0 +1,32 @@
+"""Feeds a recording's inputs to SGLang's own scheduler. A written regression test imports these names.
+May import: the API and the recorder. This file loads nothing heavy, since `inside` is imported in SGLang's process."""
+
+from pathlib import Path
+
+from .scenario import Abort, CloseSession, Continue, Expiry, Flush, OpenSession, Pause, Request, Scenario, Server
+
+__all__ = [
+    "Abort",
+    "CloseSession",
+    "Continue",
+    "Expiry",
+    "Flush",
+    "OpenSession",
+    "Pause",
+    "Request",
+    "Scenario",
+    "Server",
+    "find_fault",
+]
+
+
+def find_fault(scenario: Scenario, variations: int = 0, sglang_path: str | Path | None = None) -> str | None:
+    """The first finding or crash of the scenario, or of a variation that moves its last inputs by a few passes."""
+    from .runner import Runner
+    from .variations import vary
+
+    with Runner(scenario.server, sglang_path=Path(sglang_path) if sglang_path else None) as runner:
+        for each in (scenario, *(variation.scenario for variation in vary(scenario, variations))):
+            if trouble := runner.run(each).trouble:
+                return trouble
+    return None
