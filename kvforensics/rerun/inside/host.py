@@ -4,6 +4,7 @@ usage: python -m kvforensics.rerun.inside.host DESCRIPTOR
 """
 
 import ctypes
+import gc
 import mmap
 import os
 import signal
@@ -32,7 +33,11 @@ def main(channel: Connection) -> None:
     _print_to(Path(HOST_LOG))
     signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # by which a rank tells its parent that it has failed
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the runner, or for the debugger
+    # SGLang collects garbage as it starts and at each flush. Leaving out what is loaded saves a third of a short run.
+    gc.disable()
     loaded = load(*channel.recv())
+    gc.freeze()
+    gc.enable()
     channel.send(Ready(loaded.release))
     with suppress(EOFError, BrokenPipeError):
         while True:

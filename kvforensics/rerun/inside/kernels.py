@@ -2,7 +2,6 @@
 
 import importlib.abc
 import importlib.machinery
-import inspect
 import sys
 from types import ModuleType
 from typing import Any, NoReturn
@@ -36,7 +35,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def _is_a_probe() -> bool:
     """An import must succeed, but the question whether the package is installed must get its true answer."""
-    frame = inspect.stack(0)[2].frame
+    frame = sys._getframe(2)
     while "importlib._bootstrap" in frame.f_code.co_filename and frame.f_back:
         frame = frame.f_back
     return frame.f_code.co_name == "find_spec"

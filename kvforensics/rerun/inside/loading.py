@@ -82,7 +82,8 @@ def load(server: Server, device: str) -> Loaded:
     clock.stop_the_timeouts()
     machine.prepare(device)
     release = str(getattr(importlib.import_module(PACKAGE), "__version__", "unknown"))
-    module("managers.scheduler")
+    for path in ("managers.scheduler", "managers.tp_worker", "model_executor.model_runner"):
+        module(path)
     machine.stand_in(server, device)
     transfers.stand_in(server)
     Path(MODEL_FOLDER).mkdir()

@@ -1,7 +1,11 @@
 """Stands in for what a scheduler expects of its machine: a GPU, pinned memory, cores of its own, and sockets."""
 
+import mmap
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 from ...recorder.places import find, replace_everywhere
 from ..scenario import Server
@@ -11,6 +15,7 @@ from .sockets import socket_for
 
 # Looked up as SGLang loads or starts. With no forward pass, none has any work.
 OPERATORS = ("fused_gdn_gating_cpu", "fused_sigmoid_gating_delta_rule_update_cpu", "init_cpu_threads_env", "initialize")
+LARGE_BYTES = 16 << 20
 
 
 def prepare(device: str) -> None:
@@ -39,12 +44,32 @@ def _keep_torch_on_the_cpu() -> None:
     torch_.Tensor.record_stream = torch_.cpu.Stream.synchronize = nothing
 
 
+@contextmanager
+def _untouched_zeros() -> Iterator[None]:
+    """A real server's pools and its table of requests take gigabytes, of which a rerun touches little."""
+    import torch
+
+    filled = torch.zeros
+
+    def zeros(*size: Any, **named: Any) -> Any:
+        like = filled(*size, **named | {"device": "meta", "pin_memory": False})
+        if like.nbytes < LARGE_BYTES or str(named.get("device", "cpu")) != "cpu":
+            return filled(*size, **named)
+        pages = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
+
+    with mock.patch.object(torch, "zeros", zeros):
+        yield
+
+
 def stand_in(server: Server, device: str) -> None:
     replace_everywhere(PACKAGE, part("utils.network.get_zmq_socket"), socket_for)
     if writer := find(PACKAGE, "managers.load_snapshot.create_load_snapshot_writer"):  # of a file in /dev/shm
         replace_everywhere(PACKAGE, writer, nothing)
     if device != "cpu":
         return
+    scheduler = part("managers.scheduler.Scheduler")
+    scheduler.__init__ = _untouched_zeros()(scheduler.__init__)
     counts_stages = find(PACKAGE, "utils.numa_utils.init_threads_binding") is not None
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * server.ranks * (server.stages if counts_stages else 1))
     replace("arg_groups.mamba_hook", _platform_supports_mamba_cache_extra_buffer=lambda: True)
