@@ -22,6 +22,10 @@ class Server:
     features: tuple[str, ...] = ()
 
     @property
+    def speculates(self) -> bool:
+        return "ngram_speculation" in self.features or "draft_model" in self.features
+
+    @property
     def stages(self) -> int:
         return int(self.arguments.get("pp_size", 1))
 

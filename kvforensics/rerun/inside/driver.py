@@ -23,7 +23,6 @@ from .clock import Clock
 from .forward import Forward
 from .jobs import Job, passes_file
 from .messages import message_for
-from .model import speculates
 from .parts import PACKAGE, part
 from .sockets import INBOX
 
@@ -51,7 +50,7 @@ class Driver:
 
     def attach(self) -> None:
         self._clock.attach()
-        self._forward.attach(speculates(self._job.scenario.server))
+        self._forward.attach(self._job.scenario.server.speculates)
         scheduler = part("managers.scheduler.Scheduler")
         _surround(scheduler, "run_event_loop", before=self._begin)
         _surround(scheduler, "_add_request_to_queue", before=self._queue)

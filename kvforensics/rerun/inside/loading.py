@@ -14,7 +14,7 @@ from typing import Any
 from ...recorder.inputs.settings import FORMER_NAMES, defaults_of
 from ...recorder.settings import DIRECTORY
 from ..scenario import Server
-from . import clock, machine, model, transfers
+from . import clock, machine, model, speculation, transfers
 from .driver import Driver, Status
 from .jobs import Job
 from .parts import PACKAGE, module, part
@@ -86,11 +86,14 @@ def load(server: Server, device: str) -> Loaded:
         module(path)
     machine.stand_in(server, device)
     transfers.stand_in(server)
+    speculation.stand_in(server, device)
     Path(MODEL_FOLDER).mkdir()
     Path(MODEL_FOLDER, "config.json").write_text(json.dumps(model.config_of(server)))
     model.load(server)
     own = OWN_ARGUMENTS | {"device": device.partition(":")[0], "tp_size": server.ranks}
-    return Loaded(release, {**server.arguments, **model.arguments_of(server), **transfers.arguments_of(server), **own})
+    return Loaded(
+        release, {**server.arguments, **speculation.arguments_of(server), **transfers.arguments_of(server), **own}
+    )
 
 
 def _server_args(arguments: Mapping[str, Any]) -> Any:

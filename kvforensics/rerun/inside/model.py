@@ -6,7 +6,7 @@ from typing import Any
 from unittest import mock
 
 from ..scenario import Server
-from .parts import module, replace
+from .parts import module
 
 # fmt: off
 DENSE = {
@@ -25,10 +25,6 @@ MODULES = {"dense": "llama", "window": "llama", "hybrid": "qwen3_next"}
 DEFAULT_CONTEXT = 4096
 
 
-def speculates(server: Server) -> bool:
-    return bool({"ngram_speculation", "draft_model"}.intersection(server.features))
-
-
 def config_of(server: Server) -> dict[str, Any]:
     """Each stage gets one layer of either kind."""
     window = {"is_hybrid_swa": True, "hybrid_layer_pattern": [1, 0] * server.stages, "sliding_window": server.window}
@@ -38,10 +34,6 @@ def config_of(server: Server) -> dict[str, Any]:
     }
     of_the_family: dict[str, dict[str, Any]] = {"dense": {}, "window": window, "hybrid": HYBRID}
     return DENSE | sizes | of_the_family[server.family]
-
-
-def arguments_of(server: Server) -> dict[str, Any]:
-    return {"speculative_algorithm": "NGRAM"} if speculates(server) else {}
 
 
 def load(server: Server) -> None:
@@ -55,5 +47,3 @@ def load(server: Server) -> None:
     wanted = MODULES[server.family]
     with mock.patch.object(pkgutil, "iter_modules", only_the_stand_in):
         module("models.registry")
-    if speculates(server):  # the recording says what each step accepts, and the corpus would need a compiler
-        replace("speculative.ngram_worker", NgramCorpus=lambda **_: mock.Mock())
