@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 MAX_FRAMES = 48
 MAX_PLACES = 20_000  # a server has some hundreds
-OWN_FOLDER = os.path.dirname(__file__)
+OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Layers that only pass a call on. The line worth naming is above them.
 PLUMBING_FILES = (
     "/allocator",

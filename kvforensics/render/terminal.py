@@ -4,8 +4,10 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvforensics.parsers.packed import inputs
 from kvforensics.parsers.text.sources import STDIN
 from kvforensics.replay.findings import Analysis, BootSummary, Crash, Evidence, Finding, Role, Server, Verdict
 from kvforensics.replay.model.pools import MAMBA, POOLS
@@ -118,6 +120,8 @@ def _next_steps(analysis: Analysis, finding: Finding, logs: Sequence[str]) -> li
         steps.append(f"history {given} --slot {finding.slots[0]}")
     elif finding.rids:
         steps.append(f"history {given} --rid {shlex.quote(finding.rids[0])}")
+    if len(logs) == 1 and any(Path(logs[0]).glob(f"*{inputs.SUFFIX}")):
+        steps.append(f"rerun {shlex.quote(logs[0])}")
     can_be_replayed = (finding.slots and finding.rids and not finding.cited(Role.CENSUS)) or finding.cited(Role.BATCH)
     return [*steps, f"replay {given} --until first" if can_be_replayed else f"report {given} -o report.html"]
 

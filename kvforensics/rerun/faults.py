@@ -1,7 +1,8 @@
 """The recording's fault: when it struck, and whether another run has it too."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from kvforensics.parsers.packed.traces import PackedTrace
 from kvforensics.replay.findings import Analysis, Crash, Evidence, Finding, Role
@@ -55,13 +56,15 @@ def fault_of(analysis: Analysis, traces: Iterable[PackedTrace]) -> Fault | None:
     return Fault(finding, crash, _last_batch_before(decisive, traces), _last_batch_before(cited, traces))
 
 
-def _last_batch_before(lines: Iterable[Evidence], traces: list[PackedTrace]) -> int:
+def _last_batch_before(lines: Sequence[Evidence], traces: list[PackedTrace]) -> int:
     """Or the last of all, if no trace has one of these lines."""
     last_lines = {trace: [line.line for line in lines if line.file == trace.source.name] for trace in traces}
     ends = {trace: max(own) for trace, own in last_lines.items() if own} or dict.fromkeys(traces, float("inf"))
-    return max(
-        (batch.number for trace, end in ends.items() for batch in batches_of(trace) if batch.seq < end), default=0
-    )
+    return max(_last_batch_of(trace, end) for trace, end in ends.items())
+
+
+def _last_batch_of(trace: PackedTrace, end: float) -> int:
+    return max((batch.number for batch in takewhile(lambda batch: batch.seq < end, batches_of(trace))), default=0)
 
 
 def _are_alike(one: Finding, other: Finding) -> bool:

@@ -149,6 +149,8 @@ def _doubts(trial: _Trial, baseline: Baseline | None) -> list[str]:
     """Why runs with no fault would show nothing."""
     if trial.shown.has_hung:
         return ["the ranks hung, and were ended"]
+    if trial.shown.analysis.crash and not (trial.shown.analysis.findings or trial.has_reproduced):
+        return ["the recording does not have this crash, so the stand-in for the model may be its cause"]
     if trial.fault is None or trial.has_reproduced:
         return []
     if not trial.fault.can_come_back:

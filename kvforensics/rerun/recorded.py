@@ -20,7 +20,16 @@ from .scenario import Expiry, Input, Scenario, Server
 
 GRACE_PASSES = 512  # after the recording's end, before the model ends every request
 FAMILIES = ("dense", "window", "hybrid")
-LIMITS = {"pp_size": 16, "pp_async_batch_depth": 16, "max_total_tokens": 1 << 27, "max_running_requests": 1 << 16}
+# Beyond any real server's. A file with more would only fill the memory.
+LIMITS = {
+    "pp_size": 16,
+    "pp_async_batch_depth": 16,
+    "context_length": 1 << 24,
+    "max_total_tokens": 1 << 27,
+    "max_running_requests": 1 << 16,
+    "max_mamba_cache_size": 1 << 20,
+    "speculative_num_draft_tokens": 1 << 10,
+}
 WITHOUT_IT = "record the server without it, or use `kvforensics replay`"
 REFUSED = {
     "embedding_model": "an embedding model",
@@ -155,8 +164,8 @@ def _server(leader: RankInputs, ranks: int) -> Server:
         raise InputError("there is no stand-in for this server's kind of model; use `kvforensics replay`")
     for name, most in LIMITS.items():
         value = leader.arguments.get(name, 1)
-        if not (isinstance(value, int) and 0 < value <= most):
-            raise InputError(f"{leader.name} has a {name} that cannot be rerun; it must be from 1 to {most:,}")
+        if not (isinstance(value, int) and 0 <= value <= most):
+            raise InputError(f"{leader.name} has a {name} that cannot be rerun; the most is {most:,}")
     return Server(
         family=cast(Any, leader.family),
         window=leader.window,

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
+from site import getuserbase
 from types import TracebackType
 from typing import Any
 
@@ -21,7 +22,7 @@ from kvforensics.replay.findings import Analysis
 from .. import api
 from ..recorder.folder import LOG, traces_in
 from ..recorder.launch import recording_environment
-from .inside.jobs import HOST_LOG, Ended, Ending, Job, Progress, Ready, Stop
+from .inside.jobs import HOST_LOG, Ended, Ending, Job, Progress, Stop
 from .scenario import Scenario, Server
 
 NO_LIMIT_MB = 1 << 20
@@ -78,7 +79,8 @@ class Runner:
         """`what` names it in the progress."""
         folder, ended = self._perform(scenario, what, notes_passes, stop=None)
         if not traces_in(folder):
-            raise InputError(f"SGLang {self.release} did not start: {_last_error(folder / LOG)}")
+            raise InputError(f"SGLang's scheduler did not start: {_last_error(folder / LOG)}")
+        self.release = ended.release
         # Without a death the log holds nothing but a start-up that never finishes.
         analysis = api.analyze(folder if ended.how is Ending.DIED else traces_in(folder))
         if analysis.crash and any(_is_ours(frame.file) for frame in analysis.crash.frames[-1:]):
@@ -111,8 +113,7 @@ class Runner:
         self._host = subprocess.Popen(command, cwd=self._root, env=self._environment(), pass_fds=[theirs.fileno()])
         theirs.close()
         self._channel.send((self._server, self._device))
-        ready: Ready = self._receive()
-        self.release = ready.release
+        self._receive()
 
     def _receive(self) -> Any:
         try:
@@ -136,7 +137,8 @@ class Runner:
         environment = {name: value for name, value in inherited.items() if not name.startswith("SGLANG_")}
         paths = [os.path.abspath(path) for path in environment["PYTHONPATH"].split(os.pathsep)]
         environment["PYTHONPATH"] = os.pathsep.join([paths[0], *filter(None, [self._source]), *paths[1:]])
-        return environment | {"TMPDIR": str(self._root), "XDG_CACHE_HOME": str(self._root), "HOME": str(self._root)}
+        environment["PYTHONUSERBASE"] = getuserbase()  # which Python would look for in the new home
+        return environment | dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(self._root))
 
 
 def _source_in(path: Path) -> str:

@@ -57,7 +57,7 @@ FEATURES = (
 )
 # fmt: on
 FORMER_NAMES = {"mamba_radix_cache_strategy": "mamba_scheduler_strategy"}
-WORD = re.compile(r"\w[\w.-]{0,39}", re.ASCII)  # a choice or a number, and no path or address
+WORD = re.compile(r"[\w-]{1,40}|-?\d{0,20}\.\d{1,20}", re.ASCII)  # a choice or a number; no path, module or host
 
 
 def is_plain(value: object) -> bool:

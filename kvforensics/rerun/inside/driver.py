@@ -32,7 +32,7 @@ LAST_PASSES = 100_000  # after the scenario's end, for a scheduler that never se
 class Status(ctypes.Structure):
     """In memory that the host shares."""
 
-    _fields_ = (("passes", ctypes.c_int64), ("has_settled", ctypes.c_bool))
+    _fields_ = (("passes", ctypes.c_int64), ("has_settled", ctypes.c_bool), ("release", ctypes.c_char * 80))
 
 
 class Driver:
@@ -80,7 +80,7 @@ class Driver:
     def _deliver(self, message: Input) -> None:
         self._quiet_passes = 0
         if isinstance(message, Request):
-            self._forward.requests[message.rid] = message
+            self._forward.expect(message)
         if self._place == (0, 0):
             INBOX.append(message_for(message, self._job.scenario.server))
 

@@ -1,5 +1,6 @@
 """Stands in for the forward pass: it gives each request the tokens that the scenario has for it, and stops it there."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
@@ -13,10 +14,15 @@ from .parts import part
 class Forward:
     def __init__(self, is_over: Callable[[], bool], before_each: Callable[[], None]) -> None:
         self.requests: dict[str, Request] = {}  # by id, the latest that has arrived
+        self._ends_of_steps: dict[str, list[int]] = {}  # with speculation, the length of its output after each
         self._is_over, self._before_each = is_over, before_each
         self._result = part("managers.utils.GenerationBatchResult")
         self._logits = part("layers.logits_processor.LogitsProcessorOutput")
         self._proxy = part("model_executor.forward_batch_info.PPProxyTensors")
+
+    def expect(self, request: Request) -> None:
+        self.requests[request.rid] = request
+        self._ends_of_steps[request.rid] = list(accumulate(request.accepted))
 
     def attach(self, speculates: bool) -> None:
         request = part("managers.schedule_batch.Req")
@@ -82,5 +88,6 @@ class Forward:
         )
 
     def _accepted(self, req: Any, generated: int) -> int:
-        steps = self.requests[req.rid].accepted if req.rid in self.requests else ()
-        return next((end - generated for end in accumulate(steps) if end > generated), 1)
+        ends = self._ends_of_steps.get(req.rid, [])
+        step = bisect_right(ends, generated)
+        return ends[step] - generated if step < len(ends) else 1

@@ -4,6 +4,7 @@ usage: python -m kvforensics.rerun.inside.host DESCRIPTOR
 """
 
 import ctypes
+import functools
 import gc
 import mmap
 import os
@@ -11,15 +12,19 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
 from ...recorder.folder import LOG
+from ..scenario import Server
 from .driver import Status
-from .jobs import HOST_LOG, Ended, Ending, Job, Progress, Ready
+from .jobs import HOST_LOG, Ended, Ending, Job, Progress
 from .loading import Loaded, load
+
+Loader = Callable[[], Loaded]
 
 POLL_SECONDS = 0.02
 REPORT_SECONDS = 0.2
@@ -33,15 +38,23 @@ def main(channel: Connection) -> None:
     _print_to(Path(HOST_LOG))
     signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # by which a rank tells its parent that it has failed
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the runner, or for the debugger
-    # SGLang collects garbage as it starts and at each flush. Leaving out what is loaded saves a third of a short run.
-    gc.disable()
-    loaded = load(*channel.recv())
-    gc.freeze()
-    gc.enable()
-    channel.send(Ready(loaded.release))
+    server, device = channel.recv()
+    loader = functools.cache(lambda: _load(server, device))
+    if device == "cpu":  # CUDA does not survive a fork, so there each run loads for itself
+        loader()
+    channel.send(Progress(0))
     with suppress(EOFError, BrokenPipeError):
         while True:
-            channel.send(Ended(_perform(channel.recv(), loaded, channel, terminal)))
+            channel.send(_perform(channel.recv(), loader, channel, terminal))
+
+
+def _load(server: Server, device: str) -> Loaded:
+    """SGLang collects garbage as it starts and at each flush. Leaving out all this saves a third of a short run."""
+    gc.disable()
+    loaded = load(server, device)
+    gc.freeze()
+    gc.enable()
+    return loaded
 
 
 def _print_to(log: Path) -> None:
@@ -52,7 +65,7 @@ def _print_to(log: Path) -> None:
     os.close(descriptor)
 
 
-def _perform(job: Job, loaded: Loaded, channel: Connection, terminal: int) -> Ending:
+def _perform(job: Job, loader: Loader, channel: Connection, terminal: int) -> Ended:
     server = job.scenario.server
     places = [(stage, rank) for stage in range(server.stages) for rank in range(server.ranks)]
     statuses = [Status.from_buffer(mmap.mmap(-1, ctypes.sizeof(Status))) for _ in places]
@@ -61,19 +74,20 @@ def _perform(job: Job, loaded: Loaded, channel: Connection, terminal: int) -> En
         for place, status in zip(places, statuses, strict=True):
             if (pid := os.fork()) == 0:
                 channel.close()
-                _be_a_rank(job, loaded, place, status, terminal)
+                _be_a_rank(job, loader, place, status, terminal)
             ranks.append(pid)
-        return _watch(ranks, statuses, channel, is_debugged=job.stop is not None)
+        how = _watch(ranks, statuses, channel, is_debugged=job.stop is not None)
+        return Ended(how, statuses[0].release.decode())
     finally:
         for pid in ranks:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
 
 
-def _be_a_rank(job: Job, loaded: Loaded, place: tuple[int, int], status: Status, terminal: int) -> NoReturn:
+def _be_a_rank(job: Job, loader: Loader, place: tuple[int, int], status: Status, terminal: int) -> NoReturn:
     try:
         _print_to(job.folder / LOG)
-        loaded.run_a_rank(job, place, status, terminal)
+        loader().run_a_rank(job, place, status, terminal)
     except Exception:
         traceback.print_exc()
     finally:

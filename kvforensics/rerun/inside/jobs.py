@@ -24,10 +24,6 @@ class Job(NamedTuple):
     stop: Stop | None
 
 
-class Ready(NamedTuple):
-    release: str
-
-
 class Progress(NamedTuple):
     passes: int
 
@@ -40,6 +36,7 @@ class Ending(Enum):
 
 class Ended(NamedTuple):
     how: Ending
+    release: str  # of the SGLang that ran
 
 
 def passes_file(folder: Path, stage: int, rank: int) -> Path:

@@ -14,7 +14,7 @@ from typing import Any
 from ...recorder.inputs.settings import FORMER_NAMES, defaults_of
 from ...recorder.settings import DIRECTORY
 from ..scenario import Server
-from . import clock, machine, model, speculation, transfers
+from . import clock, compiled, machine, model, speculation, transfers
 from .driver import Driver, Status
 from .jobs import Job
 from .parts import PACKAGE, module, part
@@ -56,6 +56,7 @@ class Loaded:
 
     def run_a_rank(self, job: Job, place: tuple[int, int], status: Status, terminal: int) -> None:
         """In a process of its own. It returns only if the scheduler has failed."""
+        status.release = self.release[:80].encode("ascii", "replace")
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = (job.folder / ".ranks").as_uri()
         os.environ["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = tempfile.mkdtemp()
         os.environ[DIRECTORY] = str(job.folder)
@@ -81,13 +82,14 @@ def load(server: Server, device: str) -> Loaded:
     os.environ.update({name: str(value) for name, value in server.variables.items()} | OWN_VARIABLES)
     clock.stop_the_timeouts()
     machine.prepare(device)
+    compiled.borrow()
     release = str(getattr(importlib.import_module(PACKAGE), "__version__", "unknown"))
     for path in ("managers.scheduler", "managers.tp_worker", "model_executor.model_runner"):
         module(path)
     machine.stand_in(server, device)
     transfers.stand_in(server)
     speculation.stand_in(server, device)
-    Path(MODEL_FOLDER).mkdir()
+    Path(MODEL_FOLDER).mkdir(exist_ok=True)
     Path(MODEL_FOLDER, "config.json").write_text(json.dumps(model.config_of(server)))
     model.load(server)
     own = OWN_ARGUMENTS | {"device": device.partition(":")[0], "tp_size": server.ranks}

@@ -2,7 +2,9 @@
 
 import importlib
 from importlib.metadata import version
+from unittest import mock
 
+DRAFTS = 4  # as the tests ask for
 MODULES = (
     *(f"kernels.ops.speculative.{name}" for name in ("eagle", "cache_locs", "spec_tree", "reconstruct_tree")),
     *("kernels.ops.kvcache.cache_move", "srt.mem_cache.allocation"),
@@ -35,6 +37,11 @@ def install_without_triton():
     def locations(req_pool_indices, req_to_token, start_offset, draft_token_num, **_):
         return req_to_token[req_pool_indices[:, None], start_offset[:, None] + torch.arange(draft_token_num)].flatten()
 
+    def drafts(rids, *_):
+        chain = torch.ones(DRAFTS, DRAFTS, dtype=torch.int64).tril()
+        return torch.zeros(len(rids) * DRAFTS, dtype=torch.int64).numpy(), chain.repeat(len(rids), 1).flatten().numpy()
+
+    ngram_worker.NgramCorpus = lambda **_: mock.Mock(batch_get=drafts)  # its C++ does not compile with every compiler
     speculative_hook._handle_ngram = as_on_cuda
     MHATokenToKVPool._init_kv_copy_and_warmup = lambda _: None
     eagle_utils.verify_tree_greedy_func = accept
