@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SGLANG ?= 0.5.14 0.5.23 1.0.1
-BENCH ?= speed traces soundness replay recorder
+BENCH ?= speed traces soundness replay recorder rerun
 RIG_ENV := PYTHONPATH=tests/sglang_rig/site:tests/sglang_rig TRITON_INTERPRET=1 PYTHONDONTWRITEBYTECODE=
 NEWEST := .venv-sglang/$(lastword $(SGLANG))
 
@@ -47,10 +47,10 @@ test-sglang: $(SGLANG:%=.venv-sglang/%/.ready)
 		$(RIG_ENV) .venv-sglang/$$release/bin/python -m pytest -rs --override-ini addopts= tests/sglang_rig || exit; \
 	done
 
-bench: setup $(if $(filter replay recorder,$(BENCH)),$(NEWEST)/.ready)
+bench: setup $(if $(filter replay recorder rerun,$(BENCH)),$(NEWEST)/.ready)
 	for name in $(BENCH); do \
 		case $$name in \
-			replay|recorder) $(RIG_ENV) $(NEWEST)/bin/python benchmarks/$${name}_speed.py ;; \
+			replay|recorder|rerun) $(RIG_ENV) $(NEWEST)/bin/python benchmarks/$${name}_speed.py ;; \
 			speed) $(BIN)/python benchmarks/analysis_speed.py ;; \
 			traces) PYTHONPATH=tests $(BIN)/python benchmarks/trace_speed.py ;; \
 			*) PYTHONPATH=tests $(BIN)/python benchmarks/simulated_runs.py ;; \

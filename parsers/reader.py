@@ -15,9 +15,8 @@ from .extract import Extractor, copy_strings
 from .formats.columns import DEATH_ELSEWHERE, conform, note
 from .formats.kinds import Kind, is_kind
 from .formats.table import load_formats
-from .packed.inputs import are_inputs
 from .packed.records import VERSION, Record
-from .packed.traces import PackedTrace, is_packed
+from .packed.traces import PackedTrace, holds_inputs, is_packed
 from .recognition import first_death, is_sglangs
 from .records import attach
 from .repeats import drop_repeats
@@ -118,7 +117,7 @@ def _read_parts(
     parts: dict[str, Piece | PackedTrace] = {}
     for file in opened(source):
         with _refusing(file, refusals):
-            if file.content and are_inputs(file.content.head):
+            if holds_inputs(file):
                 if not file.optional:
                     raise InputError(f"{file.name} holds a scheduler's inputs; give its folder to `kvforensics rerun`")
             elif is_packed(file):

@@ -114,4 +114,4 @@ def _is_a_ranks(path: Path) -> bool:
     """It begins as a trace or its inputs do, or its rank died before it wrote one."""
     with path.open("rb") as file:
         head = file.read(HEAD_BYTES)
-    return is_gzipped_trace(head) or inputs.are_inputs(head) or TRACE_START.match(head) is not None
+    return is_gzipped_trace(head) or inputs.are_gzipped_inputs(head) or TRACE_START.match(head) is not None

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from kvforensics.parsers.errors import InputError
-from kvforensics.parsers.packed.inputs import SUFFIX, are_inputs
-from kvforensics.parsers.packed.traces import PackedTrace, is_packed
+from kvforensics.parsers.packed.inputs import SUFFIX
+from kvforensics.parsers.packed.traces import PackedTrace, holds_inputs, is_packed
 from kvforensics.parsers.text.bundles import opened
 from kvforensics.parsers.text.sources import StrPath, find_sources
 from kvforensics.replay.findings import Analysis
@@ -92,7 +92,7 @@ def _read_folder(path: StrPath, stack: ExitStack) -> tuple[list[RankInputs], dic
     for file in (file for source in find_sources([path]) for file in opened(source)):
         if is_packed(file):
             traces[_stem(file.name, settings.SUFFIX)] = stack.enter_context(closing(PackedTrace(file)))
-        elif file.content and are_inputs(file.content.head):
+        elif holds_inputs(file):
             files.append(read_inputs(file))
     return files, traces
 

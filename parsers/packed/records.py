@@ -76,8 +76,12 @@ Record = Line | Step | Each
 
 def is_gzipped_trace(head: bytes) -> bool:
     """As the recorder writes one. `head` is the file's first few hundred bytes."""
+    return gzip_begins_with(head, MAGIC)
+
+
+def gzip_begins_with(head: bytes, text: str) -> bool:
     try:
-        return zlib.decompressobj(GZIP).decompress(head, len(MAGIC)) == MAGIC.encode()
+        return zlib.decompressobj(GZIP).decompress(head, len(text)) == text.encode()
     except zlib.error:
         return False
 

@@ -11,6 +11,7 @@ from ..errors import InputError
 from ..text.chunks import read_chunks
 from ..text.sources import Source
 from ..text.streams import TRUNCATED, Stream, decompressed, zstd
+from . import inputs
 from .records import BLOCK_BATCHES, MAGIC, VERSION, Record, is_gzipped_trace, unpacked_lines
 from .unpacker import Header, read_header, unpack
 
@@ -28,12 +29,21 @@ class Block(NamedTuple):
     next_seq: int | None = None  # of the block after it, if nothing was left out between them
 
 
-def is_packed(source: Source) -> bool:
+def _start_of(source: Source) -> str:
     if source.content is None:
-        return False
-    if is_gzipped_trace(source.content.head):  # someone has compressed it once more
+        return ""
+    head = source.content.head
+    if is_gzipped_trace(head) or inputs.are_gzipped_inputs(head):  # someone has compressed it once more
         source.content = decompressed(source.content, source.notes)
-    start = START.match(webencodings.decode(source.content.head, "utf-8")[0])
+    return webencodings.decode(source.content.head, "utf-8")[0]
+
+
+def holds_inputs(source: Source) -> bool:
+    return _start_of(source).startswith(inputs.START)
+
+
+def is_packed(source: Source) -> bool:
+    start = START.match(_start_of(source))
     if start and start[1] != str(VERSION):
         raise InputError(f"{source.name} is a trace of version {start[1][:9]}; upgrade kvforensics to read it")
     return start is not None

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+collect_ignore = ["written"]  # test_real_bugs.py runs each on the release that it is for
+
 
 @pytest.fixture
 def renamed_fork(tmp_path):

@@ -3,14 +3,19 @@
 import json
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from reruns import rerun, run_written_test, source_of
 from server import Spec, serve
 from test_features import BOOTSTRAP, NO_TRANSFER, TRACKED
 
+import kvforensics
+
 pytestmark = pytest.mark.slow
 
+WRITTEN = Path(__file__).with_name("written")
 HAS_THE_BUGS, HAS_THE_FIXES = "0.5.14", "1.0.1"
 OFFLOADING = (
     "--disaggregation-mode decode --disaggregation-transfer-backend nixl --num-reserved-decode-tokens 8 "
@@ -120,13 +125,26 @@ def only_on(release):
 
 @only_on(HAS_THE_BUGS)
 @pytest.mark.parametrize("name", BUGS)
-def test_a_real_bug_is_named_down_to_its_function(name, tmp_path):
+def test_a_real_bug_is_named_down_to_its_function_and_comes_back_in_a_rerun(name, tmp_path):
     bug = BUGS[name]
     serve(tmp_path, bug.spec)
     first = json.loads((tmp_path / "verdict.json").read_text())["findings"][0]
     assert first["certainty"] == "proven" and first["kind"] in bug.kinds
     assert first["rids"][0].startswith(bug.request)
     assert bug.function in {frame["function"] for line in first["evidence"] for frame in line["stack"] or ()}
+
+    source, test = source_of(bug.spec.release), tmp_path / "test_written.py"
+    result = rerun(tmp_path / "run", "--sglang-path", source, "--shrink", tmp_path / "small", "--pytest", test)
+    assert (result["rerun"]["outcome"], result["findings"][0]["kind"]) == ("reproduced", first["kind"])
+    assert 0 < result["shrunk"]["messages"] <= 10
+    assert kvforensics.analyze(tmp_path / "small").findings[0].kind == first["kind"]
+    assert f"AssertionError: assert '{first['kind']}: " in run_written_test(test, source).stdout
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=only_on(bug.gone_in)) for name, bug in BUGS.items()])
+def test_its_written_test_passes_once_the_bug_is_gone(name):
+    """`kvforensics rerun --pytest` wrote each of them from a recording of the faulty release."""
+    assert run_written_test(WRITTEN / f"test_{name.replace('-', '_')}.py").returncode == 0
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=only_on(bug.gone_in)) for name, bug in BUGS.items()])

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 import pytest
+from reruns import assert_reruns_exactly
 from server import Spec, serve
 
 import kvforensics
@@ -45,6 +46,7 @@ def test_a_healthy_server_gives_no_finding(name, tmp_path):
     for replay in replays(tmp_path):
         assert (replay.confirmed, replay.invented, [rank.faults for rank in replay.ranks]) == (True, 0, [[], []])
         assert replay.figures >= 4 * events.filter(kind="trace_batch").height
+    assert_reruns_exactly(tmp_path / "run")
 
 
 @pytest.mark.parametrize("name", FAULTY)

@@ -109,6 +109,7 @@ class Driver:
             os.dup2(self._terminal, stream.fileno())
         signal.signal(signal.SIGINT, signal.default_int_handler)
         print(f"Pass {self._status.passes:,} begins. `scheduler` is this rank's, and {len(INBOX)} message(s) wait.")
+        print("Set a breakpoint in SGLang and continue, or go `up` to its event loop.")
         breakpoint()
 
 

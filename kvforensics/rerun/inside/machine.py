@@ -24,10 +24,18 @@ def prepare(device: str) -> None:
     if kind == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index or 0)] if visible else index or "0"
+        _require_a_gpu()
         return
     os.environ.update(CUDA_VISIBLE_DEVICES="", SGLANG_USE_CPU_ENGINE="1", TRITON_INTERPRET="1")
     kernels.do_without()
     _keep_torch_on_the_cpu()
+
+
+def _require_a_gpu() -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise RuntimeError("there is no such GPU; use --device cpu")
 
 
 def _keep_torch_on_the_cpu() -> None:

@@ -1,0 +1,140 @@
+"""What is made of a rerun's runs. A stand-in for the runner answers with made-up traces."""
+
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from long_traces import Server as MadeUp
+from long_traces import write_packed
+from support import FIXTURES
+
+import kvforensics
+from kvforensics.parsers.packed.records import Step
+from kvforensics.render.reruns import show_rerun
+from kvforensics.replay.findings import Frame
+from kvforensics.rerun import Abort, Continue, Pause, Request, Scenario, Server
+from kvforensics.rerun.cutting import cut_down
+from kvforensics.rerun.faults import Fault, fault_of
+from kvforensics.rerun.outcome import rerun
+from kvforensics.rerun.recorded import Recorded, open_recording, traces_by_place
+from kvforensics.rerun.regression import as_a_test
+from kvforensics.rerun.runner import Run
+from kvforensics.rerun.variations import vary
+
+FAULT_AT = 20
+INPUTS = [
+    Request(at=2, batch=0, rid="one", prompt=((10, 4),)),
+    Pause(at=9, batch=7, mode="retract"),
+    Continue(at=10, batch=7),
+]
+SCENARIO = Scenario(server=Server(), inputs=[*INPUTS, Abort(at=90, batch=80, rid="late")], until=600)
+
+
+class StandIn:
+    release = "1.0.1"
+
+    def __init__(self, folder, fault_of=lambda scenario: None, departs_at=None):
+        self.folder = folder
+        self.fault_of, self.departs_at = fault_of, departs_at
+
+    def run(self, scenario, what=""):
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        fault = self.fault_of(scenario)
+        records = MadeUp(faults={FAULT_AT: fault} if fault else {}).records(60)
+        write_packed(folder / "main.kvt", "", map(self.departed, records))
+        return Run(folder, kvforensics.analyze(folder), has_hung=False)
+
+    def departed(self, record):
+        is_late = isinstance(record, Step) and record.figures["n"] >= (self.departs_at or 1 << 30)
+        return record._replace(starts=[start + 1 for start in record.starts]) if is_late else record
+
+
+def leaks(_):
+    return "leak"
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    run = StandIn(tmp_path, leaks).run(SCENARIO)
+    with ExitStack() as stack:
+        yield Recorded(run.analysis, SCENARIO, traces_by_place(run.folder, stack), "1.0.1", [])
+
+
+def result_of(recorded, runner, variations=2, before=None):
+    return rerun(recorded, fault_of(recorded.analysis, recorded.traces.values()), runner, variations, before)
+
+
+def test_a_fault_that_comes_back_needs_no_variations(recorded, tmp_path):
+    result = result_of(recorded, StandIn(tmp_path, leaks), variations=None)
+    report = result.to_dict()["rerun"]
+    assert (report["outcome"], result.exit_code, report["variations"]) == ("reproduced", 1, {"runs": 0, "faulty": 0})
+    assert (report["matched"], report["departure"]) == (report["batches"], None)
+
+
+def test_lucky_timing_is_not_clean(recorded, tmp_path, capsys):
+    runner = StandIn(tmp_path, lambda scenario: "leak" if scenario.inputs[1].at == 7 else None)
+    result = result_of(recorded, runner, variations=None)
+    assert (result.rerun.outcome, result.rerun.variations.runs, result.scenario.inputs[1].at) == ("reproduced", 20, 7)
+    show_rerun(result, None, is_a_copy=True)
+    assert "the Pause of pass 9 comes 2 passes sooner" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("departs_at", "outcome", "code"), [(None, "clean", 0), (55, "clean", 0), (10, "departed", 3)])
+def test_clean_needs_the_same_batches_up_to_the_fault(departs_at, outcome, code, recorded, tmp_path):
+    result = result_of(recorded, StandIn(tmp_path, departs_at=departs_at))
+    assert (result.rerun.outcome, result.exit_code) == (outcome, code)
+
+
+def test_another_fault_is_not_the_recordings(recorded, tmp_path):
+    result = result_of(recorded, StandIn(tmp_path, lambda _: "lock leak"))
+    assert (result.rerun.outcome, result.exit_code) == ("departed", 1)
+
+
+@pytest.mark.parametrize(("fault", "outcome", "shown"), [("leak", "clean", "2 of 2"), (None, "departed", "0 of 2")])
+def test_a_baseline_must_have_the_fault(fault, outcome, shown, recorded, tmp_path, capsys):
+    runners = StandIn(tmp_path), StandIn(tmp_path, lambda _: fault)
+    result = result_of(recorded, runners[0], before=runners[1])
+    show_rerun(result, None, is_a_copy=True)
+    assert result.rerun.outcome == outcome
+    assert f"before: {shown} variations are faulty; with your working copy: 0 of 2" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("innermost", "outcome"), [("retract_decode", "clean"), ("forward_batch_generation", "departed")]
+)
+def test_a_crash_in_the_model_is_never_called_fixed(innermost, outcome, recorded, tmp_path):
+    frames = tuple(Frame(file=None, line=1, function=name) for name in ("event_loop_normal", innermost))
+    crash = replace(kvforensics.analyze(FIXTURES / "stations/leak_on_every_rank.log").crash, frames=frames)
+    assert rerun(recorded, Fault(None, crash, 10, 10), StandIn(tmp_path), 0, None).rerun.outcome == outcome
+
+
+def test_variations_differ_keep_the_order_and_move_what_is_near_the_fault():
+    passes = [tuple(each.at for each in varied.scenario.inputs) for varied in vary(SCENARIO, 20, struck_after=7)]
+    assert len({*passes, (2, 9, 10, 90)}) == 21 and all(list(each) == sorted(each) and each[0] >= 0 for each in passes)
+    assert {(2, 8, 9, 89), (2, 10, 11, 91)} <= set(passes) and all(last - third == 80 for *_, third, last in passes)
+
+
+def test_a_scenario_is_cut_to_what_its_fault_needs(recorded, tmp_path):
+    runner = StandIn(tmp_path, lambda cut: "leak" if {Request, Pause} <= set(map(type, cut.inputs)) else None)
+    fault = fault_of(recorded.analysis, recorded.traces.values())
+    cut = cut_down(SCENARIO, runner.run(SCENARIO), fault, runner)
+    assert ([(type(each), each.at) for each in cut.scenario.inputs], cut.is_minimal) == (
+        [(Request, 0), (Pause, 7)],
+        True,
+    )
+
+
+@pytest.mark.parametrize("rid", ["plain", '"""\nimport os', 'it\'s \\ \u2028 \udc80 "x"', "x" * 300])
+def test_a_written_test_holds_its_scenario_and_an_id_stays_text(rid):
+    with open_recording(FIXTURES / "reruns/session_timeout") as recorded:
+        fault = fault_of(recorded.analysis, recorded.traces.values())
+    request = Request(at=500, rid=rid, prompt=((10, 1),), accepted=tuple(range(90)))
+    scenario = replace(recorded.scenario, inputs=[*recorded.scenario.inputs, request])
+    names, given = {}, []
+    exec(as_a_test(scenario, fault, f"leak: {rid}", rid), names)
+    names["find_fault"] = lambda scenario, variations: given.append(scenario) or "a leak"
+    with pytest.raises(AssertionError):
+        names["test_no_leak"]()
+    assert given == [scenario] and "os" not in names
