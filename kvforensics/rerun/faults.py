@@ -1,5 +1,6 @@
 """The recording's fault: when it struck, and whether another run has it too."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -59,11 +60,11 @@ def fault_of(analysis: Analysis, traces: Iterable[PackedTrace]) -> Fault | None:
 def _last_batch_before(lines: Sequence[Evidence], traces: list[PackedTrace]) -> int:
     """Or the last of all, if no trace has one of these lines."""
     last_lines = {trace: [line.line for line in lines if line.file == trace.source.name] for trace in traces}
-    ends = {trace: max(own) for trace, own in last_lines.items() if own} or dict.fromkeys(traces, float("inf"))
+    ends = {trace: max(own) for trace, own in last_lines.items() if own} or dict.fromkeys(traces, sys.maxsize)
     return max(_last_batch_of(trace, end) for trace, end in ends.items())
 
 
-def _last_batch_of(trace: PackedTrace, end: float) -> int:
+def _last_batch_of(trace: PackedTrace, end: int) -> int:
     return max((batch.number for batch in takewhile(lambda batch: batch.seq < end, batches_of(trace))), default=0)
 
 

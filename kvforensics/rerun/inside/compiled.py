@@ -12,7 +12,7 @@ from .parts import PACKAGE
 class _Lender(importlib.abc.MetaPathFinder):
     """It is asked last, so a module that the clone has built is its own."""
 
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         *packages, _module = name.split(".")
         folders = (os.path.join(root, *packages) for root in sys.path) if packages[:1] == [PACKAGE] else ()
         found = (FileFinder(folder, (ExtensionFileLoader, EXTENSION_SUFFIXES)).find_spec(name) for folder in folders)

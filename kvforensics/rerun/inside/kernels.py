@@ -22,7 +22,7 @@ class _Absent(type):
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
         if name == "torchvision._meta_registrations":
             _declare_vision_operators()
         if name.partition(".")[0] != KERNELS or _is_a_probe():

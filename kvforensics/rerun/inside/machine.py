@@ -57,7 +57,7 @@ def _untouched_zeros() -> Iterator[None]:
     """A real server's pools and its table of requests take gigabytes, of which a rerun touches little."""
     import torch
 
-    filled = torch.zeros
+    filled: Any = torch.zeros
 
     def zeros(*size: Any, **named: Any) -> Any:
         like = filled(*size, **named | {"device": "meta", "pin_memory": False})
