@@ -32,6 +32,7 @@ class Recording:
         )
         self.census = Census(scheduler, self.pools, self.put)
         self.batches = 0
+        self.has_gaps = False
         self._busy = True  # something has happened since the last idle line
         self._batch: Batch | None = None  # that is being prepared
         self._groups: dict[int, set[int]] = {}  # the pages that each allocator's open free group has freed
@@ -47,6 +48,7 @@ class Recording:
 
     def gap(self, why: str) -> None:
         report(why)
+        self.has_gaps = True
         self.put(line, "gap", f" why={' '.join(why.split())}")
 
     def keep_to_a_census(self, why: str) -> None:

@@ -24,6 +24,7 @@ def show_rerun(result: Rerun, kept_in: Path | None, is_a_copy: bool) -> None:
     for caveat in report.caveats:
         screen.say(f"- {caveat[0].upper()}{caveat[1:]}.", hang=2, dim=True)
     if report.outcome == Outcome.CLEAN and report.fault_after is not None and not report.baseline:
+        screen.say("One run may miss a race; --variations N tries others." * (not report.variations.runs), dim=True)
         screen.say("--baseline SRC also shows that the code before has the fault in these runs.", dim=True)
     screen.show()
     if is_faulty:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from kvforensics.parsers.formats.signatures import Cause
 from kvforensics.parsers.packed.traces import PackedTrace
 from kvforensics.replay.findings import Analysis, Crash, Evidence, Finding, Role
 
@@ -12,6 +13,7 @@ from .batches import batches_of
 
 # The calls at which a fault is done. A fix may change all that follows them.
 DECISIVE = (Role.DROPPED, Role.RELEASED, Role.RETRACTED)
+OF_THE_SCHEDULER = (Cause.EXCEPTION, Cause.LEDGER_CHECK, Cause.POOL_EXHAUSTED)
 MODEL = "forward_batch_generation"  # what it calls is not rerun
 
 
@@ -27,9 +29,11 @@ class Fault:
     @property
     def can_come_back(self) -> bool:
         """A rerun has no model, no device and no peers, so a crash does only if the scheduler's own code raised it."""
-        functions = {frame.function or "" for frame in self.crash.frames} if self.crash else set()
-        in_the_loop = any(function.startswith("event_loop") for function in functions)
-        return self.finding is not None or (in_the_loop and MODEL not in functions)
+        if self.crash is None:
+            return True
+        functions = {frame.function or "" for frame in self.crash.frames}
+        in_the_loop = any(function.startswith("event_loop") for function in functions) and MODEL not in functions
+        return in_the_loop and self.crash.cause in OF_THE_SCHEDULER and self.crash.detail is None
 
     def is_in(self, analysis: Analysis) -> bool:
         return self.match_in(analysis) is not None

@@ -81,6 +81,7 @@ class _Trial:
     shown: Run
     variation: Variation | None = None
     tally: Tally = field(default_factory=Tally)
+    doubt: str | None = None  # of a variation with no fault
 
     @property
     def has_reproduced(self) -> bool:
@@ -90,6 +91,7 @@ class _Trial:
         for number, variation in enumerate(variations, 1):
             run = runner.run(variation.scenario, f"variation {number} of {len(variations)}")
             self.tally = Tally(self.tally.runs + 1, self.tally.faulty + bool(run.trouble))
+            self.doubt = self.doubt or run.doubt
             if self._weight(run) > self._weight(self.shown):
                 self.shown, self.variation = run, variation
             else:
@@ -108,10 +110,12 @@ def rerun(
     if variations is None:
         needs_them = before or (fault and fault.can_come_back and not trial.has_reproduced)
         variations = VARIATIONS if needs_them else 0
-    varied = vary(recorded.scenario, variations, fault.struck_after if fault else None)
+    rids = fault.finding.rids if fault and fault.finding else ()
+    varied = vary(recorded.scenario, variations, fault.struck_after if fault else None, rids)
     trial.go_through(varied, runner)
     baseline = _baseline(recorded, fault, varied, before) if before else None
-    doubts = _doubts(trial, baseline)
+    is_unchanged = not runner.is_a_copy and runner.release == recorded.release
+    doubts = _doubts(trial) or _doubts_of_a_fix(trial, baseline, recorded, is_inexact=bool(caveats) and is_unchanged)
     report = Report(
         outcome=_outcome(trial, comparison.departure, bool(doubts)),
         batches=comparison.batches,
@@ -145,18 +149,29 @@ def _baseline(recorded: Recorded, fault: Fault | None, variations: list[Variatio
     return Baseline(runner.release, trial.has_reproduced, trial.tally)
 
 
-def _doubts(trial: _Trial, baseline: Baseline | None) -> list[str]:
-    """Why runs with no fault would show nothing."""
-    if trial.shown.has_hung:
-        return ["the ranks hung, and were ended"]
-    if trial.shown.analysis.crash and not (trial.shown.analysis.findings or trial.has_reproduced):
-        return ["the recording does not have this crash, so the stand-in for the model may be its cause"]
-    if trial.fault is None or trial.has_reproduced:
+def _doubts(trial: _Trial) -> list[str]:
+    """Why these runs show less than they seem to."""
+    if trial.has_reproduced or trial.shown.analysis.findings:
         return []
-    if not trial.fault.can_come_back:
+    if trial.shown.has_hung:
+        return ["the scheduler hung or never came to rest, and was ended"]
+    if trial.shown.analysis.crash:
+        return ["the recording does not have this crash, so the stand-in for the model may be its cause"]
+    return list(filter(None, [trial.shown.doubt or trial.doubt]))
+
+
+def _doubts_of_a_fix(trial: _Trial, baseline: Baseline | None, recorded: Recorded, is_inexact: bool) -> list[str]:
+    """Why the fault might have stayed away from the faulty code too."""
+    fault = trial.fault
+    if fault is None or trial.has_reproduced:
+        return []
+    if baseline:
+        return [] if baseline.reproduced else ["the baseline does not have the fault either, so no fix is shown"]
+    if not fault.can_come_back:
         return ["the recording's crash did not arise in the scheduler's own code, so no rerun can bring it back"]
-    if baseline and not baseline.reproduced:
-        return ["the baseline does not have the fault either, so these runs cannot show a fix"]
+    lacks_an_input = recorded.exact_until is not None and recorded.exact_until <= fault.shown_after
+    if fault.crash or lacks_an_input or is_inexact:
+        return ["the fault may need something that a rerun leaves out; --baseline SRC shows whether it does"]
     return []
 
 

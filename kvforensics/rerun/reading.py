@@ -186,9 +186,11 @@ class _Reader:
 
     def _prompt(self, request: Request, record: Record, tokens: Tokens) -> Request:
         waits_for_its_grammar = self._unqueued.pop(request.rid, None)
-        if waits_for_its_grammar is None or record.get("is_refused"):  # a refusal replaces the prompt
+        if waits_for_its_grammar is None:  # it is queued again
             return request
-        if request.turn is not None:  # the session adds its history
+        if record.get("is_refused"):  # which has replaced its prompt
+            tokens, request = request.prompt, replace(request, is_refused=True)
+        elif request.turn is not None:  # the session adds its history
             tokens = cut(tokens, count(tokens) - count(request.prompt), count(tokens))
         # A stand-in has no grammar to compile, so it arrives in the pass in which the real one was ready.
         at = max(request.at, _below(record["pass"], MAX_PASSES) - 1) if waits_for_its_grammar else request.at

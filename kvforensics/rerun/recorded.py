@@ -66,6 +66,7 @@ class Recorded:
     traces: dict[Place, PackedTrace]  # of the ranks that are rerun
     release: str
     caveats: list[str]
+    exact_until: int | None = None  # the batch after which a message came that cannot be rerun
 
 
 @contextmanager
@@ -83,7 +84,8 @@ def open_recording(path: StrPath) -> Iterator[Recorded]:
         server = _server(leader, ranks=len({rank for _, rank in ranks}))
         inputs = sorted(_inputs_of(ranks), key=lambda each: each.at)
         scenario = Scenario(server=server, inputs=inputs, until=_horizon(inputs, own_traces[0, 0], server))
-        yield Recorded(analysis, scenario, own_traces, leader.release, list(_caveats(leader)))
+        exact_until = next((unknown.batch for unknown in leader.unknown), None)
+        yield Recorded(analysis, scenario, own_traces, leader.release, list(_caveats(leader)), exact_until)
 
 
 def _read_folder(path: StrPath, stack: ExitStack) -> tuple[list[RankInputs], dict[str, PackedTrace]]:

@@ -17,7 +17,7 @@ from types import TracebackType
 from typing import Any
 
 from kvforensics.parsers.errors import InputError
-from kvforensics.replay.findings import Analysis
+from kvforensics.replay.findings import Analysis, Verdict
 
 from .. import api
 from ..recorder.folder import LOG, traces_in
@@ -33,6 +33,7 @@ class Run:
     folder: Path  # a recording of its own, until the runner is closed
     analysis: Analysis
     has_hung: bool
+    doubt: str | None = None  # why it shows nothing if it has no fault
 
     @property
     def trouble(self) -> str | None:
@@ -58,6 +59,7 @@ class Runner:
         self.release = ""  # of the SGLang that was loaded
         self._on_progress = on_progress
         self._server, self._device = server, device
+        self.is_a_copy = sglang_path is not None
         if device != "cpu" and server.stages * server.ranks > 1:
             raise InputError("one GPU cannot hold several ranks, which this rerun needs; use --device cpu")
         self._source = _source_in(sglang_path) if sglang_path else None
@@ -89,7 +91,7 @@ class Runner:
             raise InputError(f"a rank of the rerun died: {_last_error(folder / LOG)}")
         if ended.how is not Ending.DIED:
             (folder / LOG).rename(folder / f".{LOG}")
-        return Run(folder, analysis, ended.how is Ending.HUNG)
+        return Run(folder, analysis, ended.how is Ending.HUNG, _doubt(ended, analysis))
 
     def debug(self, scenario: Scenario, stop: Stop) -> None:
         self._on_progress("")
@@ -139,6 +141,14 @@ class Runner:
         environment["PYTHONPATH"] = os.pathsep.join([paths[0], *filter(None, [self._source]), *paths[1:]])
         environment["PYTHONUSERBASE"] = getuserbase()  # which Python would look for in the new home
         return environment | dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(self._root))
+
+
+def _doubt(ended: Ended, analysis: Analysis) -> str | None:
+    if ended.is_blind:
+        return "some of the recorder's hooks do not fit this SGLang, so a fault could pass unseen"
+    if not ended.batches:
+        return "the scheduler ran no batch"
+    return "the pools were not checked at the end of a run" if analysis.verdict == Verdict.INCONCLUSIVE else None
 
 
 def _source_in(path: Path) -> str:

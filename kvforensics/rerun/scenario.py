@@ -55,6 +55,7 @@ class Request(Input):
     session_id: str | None = None
     turn: Mapping[str, Value] | None = None  # SGLang's `session_params`, less the id
     skips_the_tree: bool = False
+    is_refused: bool = False  # as it is queued, for whatever reason
 
 
 @dataclass(frozen=True, kw_only=True)

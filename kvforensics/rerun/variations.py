@@ -1,13 +1,14 @@
 """Moves inputs by a few passes, so that a clean run does not rest on lucky timing."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import count, islice
 from typing import NamedTuple
 
-from .scenario import Expiry, Input, Scenario
+from .scenario import Expiry, Input, Request, Scenario
 
-NEAR = 4  # inputs before a fault
+NEAR = 4  # inputs that are moved
+RECENT = 50  # inputs before a fault, among which its trigger is looked for
 
 
 class Variation(NamedTuple):
@@ -15,11 +16,17 @@ class Variation(NamedTuple):
     change: str  # in words
 
 
-def vary(scenario: Scenario, wanted: int, struck_after: int | None = None) -> list[Variation]:
-    """The smallest moves first, of the last inputs up to that batch. Without one, of the last of all."""
+def vary(
+    scenario: Scenario, wanted: int, struck_after: int | None = None, rids: Collection[str] = ()
+) -> list[Variation]:
+    """The smallest moves first, of inputs up to that batch, or without one up to the end. `rids` are the fault's."""
     inputs = scenario.inputs
-    before = [place for place, each in enumerate(inputs) if struck_after is None or each.batch <= struck_after]
-    return list(islice(_variations(scenario, before[-NEAR:][::-1]), wanted))
+    before = [place for place, each in enumerate(inputs) if struck_after is None or each.batch <= struck_after][::-1]
+    # On a busy server the very last ones are bystanders.
+    involved = [place for place in before if getattr(inputs[place], "rid", getattr(inputs[place], "of", None)) in rids]
+    controls = [place for place in before[:RECENT] if not isinstance(inputs[place], Request)]
+    places = list(dict.fromkeys([*controls[:2], *involved[:2], *before]))[:NEAR]
+    return list(islice(_variations(scenario, places), wanted))
 
 
 def _variations(scenario: Scenario, places: list[int]) -> Iterator[Variation]:

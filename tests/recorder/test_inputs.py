@@ -31,7 +31,7 @@ def message(name, **fields):
 
 
 def generate(rid, tokens, sampling=(), **fields):
-    sampling = SimpleNamespace(max_new_tokens=8, ignore_eos=False, **dict(sampling))
+    sampling = SimpleNamespace(**{"max_new_tokens": 8, "ignore_eos": False} | dict(sampling))
     usual = {"input_embeds": None, "session_params": None, "return_logprob": False, "priority": None}
     return message("TokenizedGenerateReqInput", rid=rid, input_ids=tokens, sampling_params=sampling, **usual | fields)
 
@@ -149,6 +149,15 @@ def test_a_request_with_a_grammar_arrives_when_that_was_ready(tmp_path):
         scheduler.receive()
     scheduler.call(Inputs.queue, scheduler, req("one", [5, 6]))
     assert [each.at for each in scheduler.read().inputs] == [7]
+
+
+def test_a_clients_odd_values_are_written_as_what_they_mean(tmp_path):
+    scheduler, turn = Scheduler(tmp_path), SimpleNamespace(id=7, rid=5, replace="yes")
+    scheduler.receive(generate(12, [5], {"ignore_eos": 1, "max_new_tokens": 3.0}, priority=SECRET, session_params=turn))
+    scheduler.call(Inputs.queue, scheduler, req(12, [0], to_finish="refused"))
+    [request] = scheduler.read().inputs
+    assert (request.rid, request.ignore_eos, request.max_new_tokens, request.priority) == ("12", True, 3, None)
+    assert (request.turn, request.is_refused) == ({"rid": "5", "replace": True}, True)
 
 
 def test_a_fault_in_reading_a_message_is_written_as_such(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from long_traces import Server as MadeUp
 from long_traces import write_packed
-from support import FIXTURES
+from support import FIXTURES, LEAK
 
 import kvforensics
 from kvforensics.parsers.packed.records import Step
@@ -33,7 +33,7 @@ SCENARIO = Scenario(server=Server(), inputs=[*INPUTS, Abort(at=90, batch=80, rid
 
 
 class StandIn:
-    release = "1.0.1"
+    release, is_a_copy, doubt = "1.0.1", False, None
 
     def __init__(self, folder, fault_of=lambda scenario: None, departs_at=None):
         self.folder = folder
@@ -44,7 +44,7 @@ class StandIn:
         fault = self.fault_of(scenario)
         records = MadeUp(faults={FAULT_AT: fault} if fault else {}).records(60)
         write_packed(folder / "main.kvt", "", map(self.departed, records))
-        return Run(folder, kvforensics.analyze(folder), has_hung=False)
+        return Run(folder, kvforensics.analyze(folder), has_hung=False, doubt=self.doubt)
 
     def departed(self, record):
         is_late = isinstance(record, Step) and record.figures["n"] >= (self.departs_at or 1 << 30)
@@ -102,12 +102,51 @@ def test_a_baseline_must_have_the_fault(fault, outcome, shown, recorded, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("innermost", "outcome"), [("retract_decode", "clean"), ("forward_batch_generation", "departed")]
+    ("innermost", "detail", "words"),
+    [
+        ("retract_decode", None, "--baseline SRC shows"),
+        ("forward_batch_generation", None, "no rerun can bring it back"),
+        ("synchronize", "device_fault", "no rerun can bring it back"),
+    ],
 )
-def test_a_crash_in_the_model_is_never_called_fixed(innermost, outcome, recorded, tmp_path):
+def test_a_crash_that_stays_away_is_not_called_fixed(innermost, detail, words, recorded, tmp_path):
     frames = tuple(Frame(file=None, line=1, function=name) for name in ("event_loop_normal", innermost))
-    crash = replace(kvforensics.analyze(FIXTURES / "stations/leak_on_every_rank.log").crash, frames=frames)
-    assert rerun(recorded, Fault(None, crash, 10, 10), StandIn(tmp_path), 0, None).rerun.outcome == outcome
+    crash = replace(kvforensics.analyze(LEAK).crash, frames=frames, detail=detail)
+    report = rerun(recorded, Fault(None, crash, 10, 10), StandIn(tmp_path), 0, None).rerun
+    assert report.outcome == "departed" and words in report.caveats[0]
+
+
+def test_a_patch_that_blinds_the_recorder_is_not_clean(recorded, tmp_path):
+    blind = StandIn(tmp_path)
+    blind.doubt = "some hooks do not fit"
+    report = result_of(recorded, blind, before=StandIn(tmp_path, leaks)).rerun
+    assert (report.outcome, report.caveats) == ("departed", ("some hooks do not fit",))
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_a_copy", "outcome"),
+    [
+        ({"exact_until": 3}, True, "departed"),
+        ({"exact_until": 500}, True, "clean"),
+        ({"caveats": ["transfers take no time"]}, False, "departed"),
+        ({"caveats": ["transfers take no time"]}, True, "clean"),
+    ],
+)
+def test_what_a_rerun_leaves_out_may_be_why_the_fault_is_gone(changes, is_a_copy, outcome, recorded, tmp_path):
+    runner = StandIn(tmp_path)
+    runner.is_a_copy = is_a_copy
+    assert result_of(replace(recorded, **changes), runner).rerun.outcome == outcome
+
+
+def test_on_a_busy_server_the_faults_own_request_and_the_controls_are_moved():
+    bystanders = [Request(at=20 + 3 * n, batch=8, rid=f"other-{n}", prompt=((10, 4),)) for n in range(9)]
+    changes = [each.change for each in vary(replace(SCENARIO, inputs=[*INPUTS, *bystanders]), 8, 8, rids=["one"])]
+    assert {change.partition(" of ")[0] for change in changes} == {
+        "the Continue",
+        "the Pause",
+        "the Request one",
+        "the Request other-8",
+    }
 
 
 def test_variations_differ_keep_the_order_and_move_what_is_near_the_fault():

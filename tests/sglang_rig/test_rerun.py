@@ -11,7 +11,8 @@ from server import CHECKOUT, Spec, serve
 from test_features import FEATURES
 from test_real_bugs import HAS_THE_BUGS, only_on
 
-from kvforensics.rerun import Request, Scenario, Server
+from kvforensics import InputError
+from kvforensics.rerun import Request, Scenario, Server, find_fault
 from kvforensics.rerun.runner import Runner
 
 STORED = CHECKOUT / "fixtures" / "reruns"  # recordings of SGLang 0.5.14
@@ -23,6 +24,17 @@ HEALTHY = {
     "window": FEATURES["window"][0],
     "speculation": FEATURES["speculation"][0],
     "random": Spec("--enable-priority-scheduling --enable-streaming-session", trigger="random_traffic", env=TIMEOUTS),
+}
+LARGE = {"context_length": 262_144, "max_total_tokens": 2_097_152, "max_running_requests": 512, "page_size": 64}
+WITH_A_HOST = {
+    "context_length": 4096,
+    "max_total_tokens": 4096,
+    "max_running_requests": 4,
+    "enable_hierarchical_cache": True,
+}
+OF_GPU_SERVERS = {
+    "draft-model": Server(arguments=LARGE | {"speculative_num_draft_tokens": 4}, features=("draft_model",)),
+    "hybrid-host-cache": Server(family="hybrid", arguments=WITH_A_HOST | {"max_mamba_cache_size": 24}),
 }
 LOOKS_AROUND = """\
 import json, os, psutil, sys
@@ -93,6 +105,27 @@ def test_other_batches_are_a_departure_and_never_clean(tmp_path):
         "extend of 1: one:0:29",
         "extend of 1: one:0:16",
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OF_GPU_SERVERS)
+def test_settings_that_no_server_of_the_rig_has_run_cleanly(name):
+    server = OF_GPU_SERVERS[name]
+    inputs = [
+        Request(at=n, rid=f"r{n}", prompt=((10, 600), (11 + n, 90)), accepted=(1, 3, 2), max_new_tokens=70)
+        for n in range(9)
+    ]
+    assert find_fault(Scenario(server=server, inputs=inputs, until=1000)) is None
+
+
+@pytest.mark.slow
+def test_a_written_test_does_not_pass_where_the_recorder_is_blind(tmp_path):
+    file = "managers/req.py" if (INSTALLED / "srt/managers/req.py").exists() else "managers/schedule_batch.py"
+    method = "    def reset_for_retract(self"
+    blinding = working_copy(tmp_path, file, method, f"    to_finish = None\n\n{method}")
+    scenario = Scenario(server=Server(arguments=SIZES), inputs=requests("one"), until=100)
+    with pytest.raises(InputError, match="hooks do not fit"):
+        find_fault(scenario, sglang_path=blinding)
 
 
 @only_on(HAS_THE_BUGS)

@@ -66,7 +66,7 @@ class Inputs:
     def queue(self, _: Any, req: Any, *__: Any) -> None:
         """By now a session's history and an image's placeholders are part of the prompt."""
         if not req.output_ids:
-            record = {"type": "prompt", "rid": req.rid, "tokens": _prompt_of(req)}
+            record = {"type": "prompt", "rid": str(req.rid), "tokens": _prompt_of(req)}
             record["is_refused"] = req.to_finish is not None or req.finished_reason is not None
             record["skips_the_tree"] = bool(getattr(req, "skip_radix_cache_insert", False))
             self._stamp(record)
@@ -74,18 +74,18 @@ class Inputs:
     def release(self, req: Any, *_: Any) -> None:
         if req.output_ids:
             generated, has_stopped = len(req.output_ids), type(req.finished_reason).__name__ in STOPS
-            record = {"type": "output", "rid": req.rid, "generated": generated}
+            record = {"type": "output", "rid": str(req.rid), "generated": generated}
             record["stop"] = (getattr(req, "finished_len", None) or generated) if has_stopped else None
             self._journal.queue.append(record | {"tokens": _prompt_of(req) + _as_bytes(req.output_ids)})
 
     def accept(self, req: Any, length: int = 1, *_: Any) -> None:
-        self._journal.accepted.append((req.rid, length))
+        self._journal.accepted.append((str(req.rid), length))
 
     # The clock
 
     def _expired(self, timer: str, names: Iterable[str | None]) -> None:
         for name in names:
-            self._stamp({"type": "expiry", "timer": timer, "of": name})
+            self._stamp({"type": "expiry", "timer": timer, "of": str(name)})
 
     def poll_timeouts(self, *_: Any) -> Around:
         for abort in (yield):

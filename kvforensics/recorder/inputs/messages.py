@@ -1,27 +1,36 @@
 """What is kept of each message to the scheduler. A field that is not named here is never read."""
 
 import hashlib
+import math
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Record = dict[str, Any]
 
+Fields = dict[str, Callable[[Any], Any]]  # each with what is made of its value, which a client may have chosen
+
+
+def alias(name: object) -> str | None:
+    """Equal for equal names, and of no use to someone who guesses one."""
+    return None if name is None else hashlib.blake2b(ascii(name).encode(), key=_KEY, digest_size=6).hexdigest()
+
+
 # By SGLang's class: the record's type, and the fields that it keeps.
-CONTROLS = {
-    "AbortReq": ("abort", ("rid", "abort_all")),
-    "OpenSessionReqInput": ("open_session", ("session_id", "streaming")),
-    "CloseSessionReqInput": ("close_session", ("session_id",)),
-    "PauseGenerationReqInput": ("pause", ("mode",)),
-    "ContinueGenerationReqInput": ("continue", ()),
-    "FlushCacheReqInput": ("flush", ("timeout_s",)),
+CONTROLS: dict[str, tuple[str, Fields]] = {
+    "AbortReq": ("abort", {"rid": str, "abort_all": bool}),
+    "OpenSessionReqInput": ("open_session", {"session_id": alias, "streaming": bool}),
+    "CloseSessionReqInput": ("close_session", {"session_id": alias}),
+    "PauseGenerationReqInput": ("pause", {"mode": str}),
+    "ContinueGenerationReqInput": ("continue", {}),
+    "FlushCacheReqInput": ("flush", {"timeout_s": float}),
 }
 # These change nothing that the scheduler decides by.
 HARMLESS = {
     *("GetLoadReqInput", "GetLoadsReqInput", "GetInternalStateReq", "GetWeightsByNameReqInput", "CheckWeightsReqInput"),
     *("ProfileReq", "FreezeGCReq", "ConfigureLoggingReq", "ExpertDistributionReq", "SlowDownReqInput", "ShutdownReq"),
 }
-OF_A_TURN = ("rid", "offset", "replace", "drop_previous_output", "share_history")
+OF_A_TURN: Fields = {"rid": str, "offset": int, "replace": bool, "drop_previous_output": bool, "share_history": bool}
 NAMESPACES = ("extra_key", "cache_salt", "lora_id")  # each keeps a part of the tree to itself
 GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 _KEY = secrets.token_bytes(32)  # never written
@@ -35,15 +44,18 @@ def records_of(message: Any) -> Iterator[Record]:
         yield from (record for each in message.batch for record in _of_a_request(each))
     elif name in CONTROLS:
         kind, fields = CONTROLS[name]
-        record = {"type": kind} | {field: getattr(message, field, None) for field in fields}
-        yield record | {"session_id": alias(record.get("session_id"))}
+        yield {"type": kind} | _kept(message, fields)
     else:
         yield {"type": "harmless" if name in HARMLESS else "unknown", "what": name}
 
 
-def alias(name: object) -> str | None:
-    """Equal for equal names, and of no use to someone who guesses one."""
-    return None if name is None else hashlib.blake2b(ascii(name).encode(), key=_KEY, digest_size=6).hexdigest()
+def _kept(message: Any, fields: Fields) -> Record:
+    values = {name: getattr(message, name, None) for name in fields}
+    return {name: fields[name](value) for name, value in values.items() if value is not None}
+
+
+def _number(value: object) -> int | None:
+    return int(value) if isinstance(value, int | float) and math.isfinite(value) else None
 
 
 def _of_a_request(message: Any) -> Iterator[Record]:
@@ -56,14 +68,14 @@ def _of_a_request(message: Any) -> Iterator[Record]:
         yield {"type": "unknown", "what": "a request for its prompt's logprobs"}
     yield {
         "type": "generate",
-        "rid": message.rid,
+        "rid": str(message.rid),
         "length": length,
-        "max_new_tokens": sampling.max_new_tokens,
-        "ignore_eos": sampling.ignore_eos,
-        "priority": message.priority,
+        "max_new_tokens": _number(sampling.max_new_tokens),
+        "ignore_eos": bool(sampling.ignore_eos),
+        "priority": _number(message.priority),
         "namespace": alias(namespaces) if any(namespaces) else None,
         "routing_key": alias(getattr(message, "routing_key", None)),
         "session_id": alias(turn.id if turn else getattr(message, "session_id", None)),
-        "turn": {name: value for name in OF_A_TURN if (value := getattr(turn, name, None))} if turn else None,
+        "turn": _kept(turn, OF_A_TURN) if turn else None,
         "has_a_grammar": any(getattr(sampling, name, None) for name in GRAMMARS),
     }

@@ -32,7 +32,15 @@ LAST_PASSES = 100_000  # after the scenario's end, for a scheduler that never se
 class Status(ctypes.Structure):
     """In memory that the host shares."""
 
-    _fields_ = (("passes", ctypes.c_int64), ("has_settled", ctypes.c_bool), ("release", ctypes.c_char * 80))
+    _fields_ = (
+        ("release", ctypes.c_char * 80),
+        ("passes", ctypes.c_int64),
+        ("has_ended", ctypes.c_bool),
+        # As it ends
+        ("is_restless", ctypes.c_bool),
+        ("is_blind", ctypes.c_bool),
+        ("batches", ctypes.c_int64),
+    )
 
 
 class Driver:
@@ -61,8 +69,11 @@ class Driver:
 
     def _queue(self, _: Any, req: Any, *__: Any) -> None:
         self._reqs[req.rid] = req
-        if hasattr(req, "skip_radix_cache_insert") and req.rid in self._forward.requests:
-            req.skip_radix_cache_insert = self._forward.requests[req.rid].skips_the_tree
+        request = self._forward.requests.get(req.rid)
+        if request and hasattr(req, "skip_radix_cache_insert"):
+            req.skip_radix_cache_insert = request.skips_the_tree
+        if request and request.is_refused and req.to_finish is None and not req.finished():
+            req.set_finish_with_abort("It was refused in the recording.")
 
     def _begin_a_pass(self, *_: Any) -> None:
         recording, now = hooks.current(), self._status.passes
@@ -94,9 +105,12 @@ class Driver:
         """A settled rank spins on, since its peers may still wait for it. The host ends them all."""
         is_quiet = recording.batches == self._batches and self._status.passes > self._last_pass
         self._batches, self._quiet_passes = recording.batches, self._quiet_passes + 1 if is_quiet else 0
-        if self._quiet_passes > QUIET_PASSES or self._status.passes > self._job.scenario.until + LAST_PASSES:
+        status, is_restless = self._status, self._status.passes > self._job.scenario.until + LAST_PASSES
+        if (self._quiet_passes > QUIET_PASSES or is_restless) and not status.has_ended:
+            status.is_restless, status.batches = is_restless, recording.batches
+            status.is_blind = recording.has_gaps or recording.writer.stopped or not recording.lives.is_on
             recording.writer.close("exit")
-            self._status.has_settled = True
+            status.has_ended = True
 
     def _note_the_pass(self, pen: Pen) -> None:
         """On the writer's thread, which alone knows the lines' numbers."""

@@ -77,7 +77,9 @@ def _perform(job: Job, loader: Loader, channel: Connection, terminal: int) -> En
                 _be_a_rank(job, loader, place, status, terminal)
             ranks.append(pid)
         how = _watch(ranks, statuses, channel, is_debugged=job.stop is not None)
-        return Ended(how, statuses[0].release.decode())
+        return Ended(
+            how, statuses[0].release.decode(), statuses[0].batches, any(status.is_blind for status in statuses)
+        )
     finally:
         for pid in ranks:
             os.kill(pid, signal.SIGKILL)
@@ -102,7 +104,7 @@ def _has_died(pid: int) -> bool:
 
 def _watch(ranks: list[int], statuses: list[Status], channel: Connection, is_debugged: bool) -> Ending:
     passes, deadline, reports_at = 0, time.monotonic() + START_SECONDS, 0.0
-    while not all(status.has_settled for status in statuses):
+    while not all(status.has_ended for status in statuses):
         if channel.poll(POLL_SECONDS):
             raise EOFError  # the runner says nothing meanwhile, so it has gone
         now, latest = time.monotonic(), min(status.passes for status in statuses)
@@ -116,7 +118,7 @@ def _watch(ranks: list[int], statuses: list[Status], channel: Connection, is_deb
         if now > reports_at:
             reports_at = now + REPORT_SECONDS
             channel.send(Progress(passes))
-    return Ending.SETTLED
+    return Ending.HUNG if any(status.is_restless for status in statuses) else Ending.SETTLED
 
 
 if __name__ == "__main__":

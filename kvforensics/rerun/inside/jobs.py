@@ -37,6 +37,8 @@ class Ending(Enum):
 class Ended(NamedTuple):
     how: Ending
     release: str  # of the SGLang that ran
+    batches: int
+    is_blind: bool  # some of the recorder's hooks did not fit it
 
 
 def passes_file(folder: Path, stage: int, rank: int) -> Path:

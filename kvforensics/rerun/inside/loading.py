@@ -103,6 +103,8 @@ def _server_args(arguments: Mapping[str, Any]) -> Any:
     kind = part("server_args.ServerArgs")
     known = defaults_of(kind)
     named = {name if name in known else FORMER_NAMES.get(name, name): value for name, value in arguments.items()}
+    if lacking := [name for name in named if name not in known and name.startswith("enable_") and named[name]]:
+        raise ValueError(f"this release has no --{lacking[0].replace('_', '-')}; rerun with the recorded one")
     server_args = kind(**{name: value for name, value in named.items() if name in known})
     if hasattr(server_args, "resolve_once"):
         server_args.resolve_once()

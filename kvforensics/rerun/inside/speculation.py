@@ -12,7 +12,9 @@ ASSIGNERS = ("mem_cache.allocation", "speculative.triton_ops.cache_locs")
 
 
 def arguments_of(server: Server) -> dict[str, Any]:
-    return {"speculative_algorithm": "NGRAM"} if server.speculates else {}
+    # With larger pages SGLang takes only a chain of drafts. `forward` reads nothing of their shape.
+    chain = {"speculative_ngram_max_bfs_breadth": 1} if server.arguments.get("page_size", 1) != 1 else {}
+    return {"speculative_algorithm": "NGRAM", **chain} if server.speculates else {}
 
 
 def stand_in(server: Server, device: str) -> None:

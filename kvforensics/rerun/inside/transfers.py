@@ -10,7 +10,10 @@ from .parts import module, nothing, replace
 
 # The fields of a request that SGLang's own fake transfer serves. The host is its mark for that, and nobody's address.
 NO_PEER = {"bootstrap_host": "2.2.2.2", "bootstrap_port": 1, "bootstrap_room": 1}
-HOST_POOLS = ("mem_cache.pool_host.mha", "mem_cache.memory_pool_host")  # by release
+HOST_POOLS = (
+    *("mem_cache.pool_host.mha.MHATokenToKVPoolHost", "mem_cache.pool_host.mamba.MambaPoolHost"),
+    *("mem_cache.memory_pool_host.MHATokenToKVPoolHost", "mem_cache.memory_pool_host.MambaPoolHost"),  # up to 0.5.14
+)
 
 
 def is_disaggregated(server: Server) -> bool:
@@ -24,7 +27,8 @@ def _has_a_host_pool(server: Server) -> bool:
 def arguments_of(server: Server) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     if _has_a_host_pool(server):
-        arguments |= {"hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"}
+        layout = "page_first_direct" if server.family == "hybrid" else "layer_first"
+        arguments |= {"hicache_io_backend": "direct", "hicache_mem_layout": layout}
     if "hicache_storage_backend" in server.features:
         arguments["hicache_storage_backend"] = "file"
     if is_disaggregated(server):  # with the fake one by name, SGLang refuses a tree
@@ -36,9 +40,7 @@ def stand_in(server: Server) -> None:
     if _has_a_host_pool(server):
         replace("mem_cache.pool_host.common", _cuda_host_register=nothing)
         for path in HOST_POOLS:
-            replace(
-                f"{path}.MHATokenToKVPoolHost", load_to_device_per_layer=nothing, backup_from_device_all_layer=nothing
-            )
+            replace(path, load_to_device_per_layer=nothing, backup_from_device_all_layer=nothing)
     if is_disaggregated(server):
         fake, nixl = module("disaggregation.fake"), module("disaggregation.nixl")
         fake.FakeKVManager.deferred_bootstrap = None
