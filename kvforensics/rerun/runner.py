@@ -17,7 +17,7 @@ from types import TracebackType
 from typing import Any
 
 from kvforensics.parsers.errors import InputError
-from kvforensics.replay.findings import Analysis, Verdict
+from kvforensics.replay.findings import Analysis, Frame, Verdict
 
 from .. import api
 from ..recorder.folder import LOG, traces_in
@@ -85,7 +85,7 @@ class Runner:
         self.release = ended.release
         # Without a death the log holds nothing but a start-up that never finishes.
         analysis = api.analyze(folder if ended.how is Ending.DIED else traces_in(folder))
-        if analysis.crash and any(_is_ours(frame.file) for frame in analysis.crash.frames[-1:]):
+        if analysis.crash and any(_is_ours(frame, folder / LOG) for frame in analysis.crash.frames[-1:]):
             raise InputError(f"the stand-in model does not fit SGLang {self.release}: {analysis.crash.error}")
         if ended.how is Ending.DIED and not (analysis.crash or analysis.findings):
             raise InputError(f"a rank of the rerun died: {_last_error(folder / LOG)}")
@@ -159,8 +159,9 @@ def _source_in(path: Path) -> str:
     raise InputError(f"{path} is no copy of SGLang: it has neither python/sglang/srt nor sglang/srt")
 
 
-def _is_ours(file: str | None) -> bool:
-    return "rerun/inside/" in (file or "")
+def _is_ours(frame: Frame, log: Path) -> bool:
+    """A frame outside SGLang keeps only its file's name."""
+    return f'/rerun/inside/{frame.file}", line {frame.line},' in log.read_text(errors="replace")
 
 
 def _last_error(log: Path) -> str:

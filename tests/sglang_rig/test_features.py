@@ -4,6 +4,7 @@ import json
 from importlib.metadata import version
 
 import pytest
+from reruns import assert_reruns_exactly
 from server import FORGET, Spec, serve
 
 import kvforensics
@@ -65,6 +66,8 @@ def test_a_feature_is_clean_until_a_request_leaks(name, tmp_path):
     assert result.get("answered", 40) >= 38 and not result.get("unanswered")
     healthy = kvforensics.analyze(tmp_path / "healthy")
     assert (healthy.verdict, healthy.findings) == ("clean", ())
+    if name not in ("beam-search", "dp-attention", *IN_CI):
+        assert_reruns_exactly(tmp_path / "healthy", at_least=30)
 
     findings = json.loads((tmp_path / "verdict.json").read_text())["findings"]
     named = [found for found in findings if found["rids"]]

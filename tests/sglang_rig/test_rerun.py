@@ -12,7 +12,7 @@ from test_features import FEATURES
 from test_real_bugs import HAS_THE_BUGS, only_on
 
 from kvforensics import InputError
-from kvforensics.rerun import Request, Scenario, Server, find_fault
+from kvforensics.rerun import Continue, Pause, Request, Scenario, Server, find_fault
 from kvforensics.rerun.runner import Runner
 
 STORED = CHECKOUT / "fixtures" / "reruns"  # recordings of SGLang 0.5.14
@@ -23,6 +23,7 @@ HEALTHY = {
     "paged": Spec("--page-size 4"),
     "window": FEATURES["window"][0],
     "speculation": FEATURES["speculation"][0],
+    "stops": Spec(trigger="answers_that_stop"),
     "random": Spec("--enable-priority-scheduling --enable-streaming-session", trigger="random_traffic", env=TIMEOUTS),
 }
 LARGE = {"context_length": 262_144, "max_total_tokens": 2_097_152, "max_running_requests": 512, "page_size": 64}
@@ -55,7 +56,7 @@ def record(folder, inputs, sglang_path=None, **arguments):
 
 
 def requests(*rids):
-    return [Request(at=5 * n, rid=rid, prompt=((10, 20), (11 + n, 9)), max_new_tokens=8) for n, rid in enumerate(rids)]
+    return [Request(at=5 * n, rid=rid, prompt=((10, 20), (11 + n, 9)), stop=8) for n, rid in enumerate(rids)]
 
 
 @pytest.mark.slow
@@ -112,8 +113,7 @@ def test_other_batches_are_a_departure_and_never_clean(tmp_path):
 def test_settings_that_no_server_of_the_rig_has_run_cleanly(name):
     server = OF_GPU_SERVERS[name]
     inputs = [
-        Request(at=n, rid=f"r{n}", prompt=((10, 600), (11 + n, 90)), accepted=(1, 3, 2), max_new_tokens=70)
-        for n in range(9)
+        Request(at=n, rid=f"r{n}", prompt=((10, 600), (11 + n, 90)), accepted=(1, 3, 2), stop=70) for n in range(9)
     ]
     assert find_fault(Scenario(server=server, inputs=inputs, until=1000)) is None
 
@@ -148,6 +148,8 @@ def test_a_patch_that_only_changes_the_timing_is_not_clean(tmp_path):
     delay += "        recv_reqs = [*getattr(self, 'held', ()), *(each for each in recv_reqs if each not in held)]\n"
     delay += "        self.held = held\n"
     later = working_copy(tmp_path, "managers/scheduler.py", start, start + delay)
-    result = rerun(STORED / "pause", "--sglang-path", later)
+    chunked = Request(at=1, rid="chunked", prompt=((10, 140),), max_new_tokens=4)
+    recording = record(tmp_path, [chunked, Pause(at=4, mode="retract"), Continue(at=30)], pp_size=2)
+    result = rerun(recording, "--sglang-path", later)
     assert (result["rerun"]["outcome"], result["findings"][0]["detail"]) == ("reproduced", "in_flight")
     assert "the Pause" in result["rerun"]["variation"] and result["rerun"]["variations"]["faulty"] > 0

@@ -181,6 +181,15 @@ def steady_requests(client):
         client.unanswered(patience=30)
 
 
+def answers_that_stop(client):
+    """Each ends by chance, and some prompts go on from an earlier one."""
+    stops = {"temperature": 1, "stop_token_ids": list(range(100, 140))}
+    for wave in range(12):
+        for number in range(5):
+            client.generate(f"stops-{wave}-{number}", str(number), 10 + 4 * wave, 40, False, stops)
+        client.unanswered(patience=30)
+
+
 def streaming_sessions(client):
     """Two sessions keep their pages between turns, through an idle moment and an abort. One stays open."""
     for session in ("closed", "open"):

@@ -1,5 +1,6 @@
 """Stands in for the forward pass: it gives each request the tokens that the scenario has for it, and stops it there."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
@@ -19,6 +20,7 @@ class Forward:
         self._result = part("managers.utils.GenerationBatchResult")
         self._logits = part("layers.logits_processor.LogitsProcessorOutput")
         self._proxy = part("model_executor.forward_batch_info.PPProxyTensors")
+        self._stopped = sys.modules[part("managers.schedule_batch.Req").__module__].FINISH_MATCHED_TOKEN
 
     def expect(self, request: Request) -> None:
         self.requests[request.rid] = request
@@ -42,7 +44,7 @@ class Forward:
         if stop is None or generated < stop:
             return False
         req.finished_len = stop
-        req.finished_reason = part("managers.schedule_batch.FINISH_MATCHED_TOKEN")(matched=req.output_ids[stop - 1])
+        req.finished_reason = self._stopped(matched=req.output_ids[stop - 1])
         return True
 
     def _tokens(self, req: Any, start: int, wanted: int) -> list[int]:
