@@ -12,7 +12,7 @@ from kvforensics.replay.plain import INTERNAL, plain
 from .batches import Comparison, Departure, compare, pool_sizes
 from .faults import Fault
 from .recorded import Recorded, traces_by_place
-from .runner import Run, Runner
+from .runner import HUNG, Run, Runner
 from .scenario import Scenario
 from .variations import Variation, vary
 
@@ -154,7 +154,7 @@ def _doubts(trial: _Trial) -> list[str]:
     if trial.has_reproduced or trial.shown.analysis.findings:
         return []
     if trial.shown.has_hung:
-        return ["the scheduler hung or never came to rest, and was ended"]
+        return [HUNG]
     if trial.shown.analysis.crash:
         return ["the recording does not have this crash, so the stand-in for the model may be its cause"]
     return list(filter(None, [trial.shown.doubt or trial.doubt]))

@@ -25,6 +25,7 @@ from ..recorder.launch import recording_environment
 from .inside.jobs import HOST_LOG, Ended, Ending, Job, Progress, Stop
 from .scenario import Scenario, Server
 
+HUNG = "the scheduler hung, never came to rest, or left a request waiting for good"
 NO_LIMIT_MB = 1 << 20
 
 
@@ -42,7 +43,7 @@ class Run:
             return f"{self.analysis.findings[0].kind}: {self.analysis.findings[0].summary}"
         if self.analysis.crash:
             return f"crash: {self.analysis.crash.error}"
-        return "the ranks hung" if self.has_hung else None
+        return f"hang: {HUNG}" if self.has_hung else None
 
     def discard(self) -> None:
         shutil.rmtree(self.folder)

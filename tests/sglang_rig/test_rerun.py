@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+from dataclasses import replace
 from importlib.metadata import version
 
 import pytest
@@ -55,8 +56,9 @@ def record(folder, inputs, sglang_path=None, **arguments):
         return shutil.copytree(runner.run(scenario).folder, folder / "run")
 
 
-def requests(*rids):
-    return [Request(at=5 * n, rid=rid, prompt=((10, 20), (11 + n, 9)), stop=8) for n, rid in enumerate(rids)]
+def requests(*rids, max_new_tokens=12):
+    lengths = {"stop": 8, "max_new_tokens": max_new_tokens}
+    return [Request(at=5 * n, rid=rid, prompt=((10, 20), (11 + n, 9)), **lengths) for n, rid in enumerate(rids)]
 
 
 @pytest.mark.slow
@@ -68,10 +70,24 @@ def test_a_healthy_recording_reruns_with_every_batch_equal(name, tmp_path):
     assert_reruns_exactly(tmp_path / "run")
 
 
-def test_a_fault_comes_back_shrinks_and_is_gone_with_its_fix(tmp_path):
+def forgetful_copy(folder):
     file, own = "mem_cache/common.py", "\ndef release_kv_cache("
     faulty = f'{own}req, *a, **k):\n    req.rid == "forgotten" or _release(req, *a, **k)\n\n\ndef _release('
-    before = working_copy(tmp_path / "before", file, own, faulty)
+    return working_copy(folder / "before", file, own, faulty)
+
+
+@pytest.mark.slow
+def test_a_request_that_waits_for_good_fails_a_written_test(tmp_path):
+    """After the leak the next request does not fit, so no batch and no idle moment shows the leak."""
+    scenario = Scenario(
+        server=Server(arguments=SIZES), inputs=requests("forgotten", "next", max_new_tokens=None), until=99
+    )
+    reserving = replace(scenario, inputs=[replace(each, ignore_eos=True) for each in scenario.inputs])
+    assert find_fault(reserving, sglang_path=forgetful_copy(tmp_path)).startswith("hang: ")
+
+
+def test_a_fault_comes_back_shrinks_and_is_gone_with_its_fix(tmp_path):
+    before = forgetful_copy(tmp_path)
     recording = record(tmp_path, requests("one", "two", "forgotten", "three"), before)
     test = tmp_path / "test_written.py"
 
@@ -121,7 +137,7 @@ def test_settings_that_no_server_of_the_rig_has_run_cleanly(name):
 @pytest.mark.slow
 def test_a_written_test_does_not_pass_where_the_recorder_is_blind(tmp_path):
     file = "managers/req.py" if (INSTALLED / "srt/managers/req.py").exists() else "managers/schedule_batch.py"
-    method = "    def reset_for_retract(self"
+    method = "    def reset_for_retract(self):"
     blinding = working_copy(tmp_path, file, method, f"    to_finish = None\n\n{method}")
     scenario = Scenario(server=Server(arguments=SIZES), inputs=requests("one"), until=100)
     with pytest.raises(InputError, match="hooks do not fit"):

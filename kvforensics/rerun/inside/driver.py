@@ -18,7 +18,7 @@ from ...recorder.inputs.attaching import receiver_in
 from ...recorder.pen import Pen
 from ...recorder.recording import Recording
 from ...recorder.writer import Entry
-from ..scenario import Expiry, Flush, Input, Request
+from ..scenario import Continue, Expiry, Flush, Input, Pause, Request
 from .clock import Clock
 from .forward import Forward
 from .jobs import Job, passes_file
@@ -54,6 +54,7 @@ class Driver:
         self._clock = Clock()
         self._forward = Forward(lambda: status.passes > job.scenario.until, lambda: self._clock.age(self._reqs))
         self._batches = self._quiet_passes = 0
+        self._is_paused = False
         self._scheduler: Any = None
 
     def attach(self) -> None:
@@ -90,6 +91,8 @@ class Driver:
 
     def _deliver(self, message: Input) -> None:
         self._quiet_passes = 0
+        if isinstance(message, Pause | Continue):
+            self._is_paused = isinstance(message, Pause)
         if isinstance(message, Request):
             self._forward.expect(message)
         if self._place == (0, 0):
@@ -107,7 +110,8 @@ class Driver:
         self._batches, self._quiet_passes = recording.batches, self._quiet_passes + 1 if is_quiet else 0
         status, is_restless = self._status, self._status.passes > self._job.scenario.until + LAST_PASSES
         if (self._quiet_passes > QUIET_PASSES or is_restless) and not status.has_ended:
-            status.is_restless, status.batches = is_restless, recording.batches
+            is_starved = not (self._is_paused or self._scheduler.is_fully_idle())
+            status.is_restless, status.batches = is_restless or is_starved, recording.batches
             status.is_blind = recording.has_gaps or recording.writer.stopped or not recording.lives.is_on
             recording.writer.close("exit")
             status.has_ended = True
