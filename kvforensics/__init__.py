@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from .api import InputError, analyze, diff, history, read_events, reproduce
+    from .api import InputError, analyze, compare, diff, history, read_events, reproduce
 
-__all__ = ["InputError", "analyze", "diff", "history", "read_events", "reproduce"]
+__all__ = ["InputError", "analyze", "compare", "diff", "history", "read_events", "reproduce"]
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,7 @@ from kvforensics.replay.compare.diff import Diff, diff_at
 from kvforensics.replay.findings import Analysis
 from kvforensics.replay.plain import with_strings
 
+from .comparing.comparison import Comparison, compare_boots
 from .conclusion import conclude
 from .folding.reading import NO_FOCUS, Focus
 from .histories import History, check_subject, find_history
@@ -23,7 +24,7 @@ from .when import locate
 if TYPE_CHECKING:
     from .replaying import Replay
 
-__all__ = ["History", "InputError", "analyze", "diff", "history", "read_events", "reproduce"]
+__all__ = ["History", "InputError", "analyze", "compare", "diff", "history", "read_events", "reproduce"]
 Logs = StrPath | Iterable[StrPath] | pl.DataFrame
 
 
@@ -63,6 +64,19 @@ def history(
     """
     check_subject(slot, rid, pool)
     return find_history(table(logs, formats, Focus(rid=rid)), slot, rid, pool, boot, whole_lines)
+
+
+def compare(
+    good: Logs,
+    bad: Logs | None = None,
+    *,
+    good_boot: int | str | None = None,
+    bad_boot: int | str | None = None,
+    formats: StrPath | None = None,
+) -> Comparison:
+    """What differs between two boots: the best of `good`, and the worst of `bad` or with none of the same logs."""
+    ours = table(good, formats)
+    return with_strings(compare_boots(ours, ours if bad is None else table(bad, formats), good_boot, bad_boot))
 
 
 def reproduce(

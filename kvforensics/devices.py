@@ -32,7 +32,9 @@ def check_device(name: str) -> None:
         why = "it sees no GPU" if torch.version.cuda or torch.version.hip else "it is a CPU-only build"
         raise InputError(f"--device {name}: torch {torch.__version__} has no CUDA here, as {why}; use --device cpu")
     if (torch.device(name).index or 0) >= torch.cuda.device_count():
-        raise InputError(f"--device {name}: this machine has {torch.cuda.device_count()} GPU(s)")
+        raise InputError(
+            f"--device {name}: this machine has {torch.cuda.device_count()} GPU(s); they count from cuda:0"
+        )
 
 
 def _look_for_a_gpu() -> tuple[bool, str | None]:

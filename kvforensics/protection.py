@@ -19,13 +19,13 @@ def check_output(
     `is_ours` knows the command's earlier output, which may be replaced even where it lies among the logs of a folder.
     """
     if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist; create it first")
     if not os.path.lexists(path):
         return
     sources = find_sources(logs)
     refuse_inputs(path, [*(source.path for source in sources if not source.optional), *filter(None, [formats])])
     if not path.is_file():
-        raise InputError(f"cannot write {path}: it is not a regular file")
+        raise InputError(f"cannot write {path}: it is not a regular file; name a file")
     if not (is_ours and is_ours(path) and not _reads_as_a_log(path, formats)):
         refuse_inputs(path, [source.path for source in sources])
     if not force:
@@ -34,7 +34,7 @@ def check_output(
 
 def refuse_inputs(path: Path, inputs: Iterable[StrPath]) -> None:
     if path.exists() and _is_among(path.stat(), inputs):
-        raise InputError(f"{path} is an input, and inputs are never changed")
+        raise InputError(f"{path} is an input, and inputs are never changed; choose another name")
 
 
 def check_standard_output(logs: Iterable[str], formats: Path | None) -> None:
@@ -46,7 +46,7 @@ def check_standard_output(logs: Iterable[str], formats: Path | None) -> None:
     if stat.S_ISREG(output.st_mode) and output.st_size:
         inputs: list[StrPath] = [*(source.path for source in find_sources(logs)), *filter(None, [formats])]
         if _is_among(output, inputs):
-            raise InputError("standard output goes to an input, and inputs are never changed")
+            raise InputError("standard output goes to an input, and inputs are never changed; redirect it elsewhere")
 
 
 def _is_among(file: os.stat_result, inputs: Iterable[StrPath]) -> bool:

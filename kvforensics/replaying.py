@@ -84,7 +84,7 @@ def run(events: pl.DataFrame, settings: Settings, until: str | None, boot: int |
         last_rows = _on_to_where_it_shows(case, last_rows)
     if any(not trail.follows_tree for trail in trails(case.boot).values()):
         raise InputError(
-            "the int8 checkpoint pool keeps the tree's slots in a second id space, which cannot be replayed"
+            "the int8 checkpoint pool keeps slots in a second id space, which cannot be replayed; use `analyze`"
         )
     layout = choose_layout(case.boot, settings.allocator, settings.page_size, settings.pool_size)
     reproduction, fallback = run_on(

@@ -83,13 +83,17 @@ def pool_of_slots(events: pl.DataFrame, asked: str | None) -> Pool:
     return KV if events.select(has_only_pages).item() else MAMBA
 
 
+def is_of_pool(pool: Pool) -> pl.Expr:
+    """Whether a line's `slots` are ids of this pool."""
+    unnamed_pool = pl.when(is_kind(Kind.TRACE_INSERT)).then(pl.lit(KV.name)).otherwise(pl.lit(MAMBA.name))
+    return pl.col("pool").cast(pl.String).fill_null(unnamed_pool) == pool.name
+
+
 def names_slot(slot: int, pool: Pool) -> pl.Expr:
     if not 0 <= slot < 2**63:
-        raise InputError(f"{slot} is not a slot id")
-    unnamed_pool = pl.when(is_kind(Kind.TRACE_INSERT)).then(pl.lit(KV.name)).otherwise(pl.lit(MAMBA.name))
-    is_of_pool = pl.col("pool").cast(pl.String).fill_null(unnamed_pool) == pool.name
+        raise InputError(f"{slot} is not a slot id; ids count from 0")
     in_its_columns = [pl.concat_list(column).list.contains(slot) for column in pool.id_columns]
-    return pl.any_horizontal(is_of_pool & pl.col("slots").list.contains(slot), *in_its_columns).fill_null(False)
+    return pl.any_horizontal(is_of_pool(pool) & pl.col("slots").list.contains(slot), *in_its_columns).fill_null(False)
 
 
 def _is_inside(events: pl.DataFrame, when: str, boot: int | str | None, is_start: bool) -> pl.Expr:

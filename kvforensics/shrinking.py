@@ -47,14 +47,16 @@ class Shrunk:
 def shrink(events: pl.DataFrame, boot: int | str | None = None, formats: StrPath | None = None) -> Shrunk:
     case = open_cases(events, boot)[0]
     if case.first is None:
-        raise InputError("the log has no finding, so there is nothing to keep")
+        raise InputError("the log has no finding, so there is nothing to keep; `report` writes a page of it")
     cited = {case.first.row, *case.first.anchors.values()}
     cited |= {evidence.row for evidence in case.first.evidence if evidence.row is not None}
     with tempfile.TemporaryDirectory() as folder:
         shrinker = _Shrinker(case, Path(folder, "trial.log"), formats)
         start = next(filter(shrinker.holds, _ever_wider_cuts(case.boot, cited)), None)
         if start is None:
-            raise InputError("the finding does not survive in a single file of parsed lines, so it cannot be shrunk")
+            raise InputError(
+                "the finding does not survive in a single file of parsed lines, so it cannot be shrunk; use `report`"
+            )
         kept = shrinker.minimize(start, fixed=[])
         rows = [row for unit in kept for row in unit]
         if len(rows) >= SHORT:

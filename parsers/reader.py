@@ -89,7 +89,7 @@ def read_events(
     if logs:
         tables.insert(0, _join_logs(logs))
     if not tables and not refusals:
-        raise InputError("these files hold a scheduler's inputs, and no log or trace")
+        raise InputError("these files hold a scheduler's inputs, and no log or trace; add the .kvt files beside them")
     if not tables:
         why = max(refusals, key=lambda refusal: refusal.is_unread).why
         raise InputError(why if len(refusals) == 1 else f"no SGLang log among {len(refusals)} file(s): {why}")

@@ -10,7 +10,7 @@ import polars as pl
 from .errors import InputError
 from .extract import Extractor
 from .formats.columns import CUTS
-from .formats.kinds import NOT_EVENTS, TRACE_KINDS, is_kind
+from .formats.kinds import NOT_EVENTS, TRACE_KINDS, Kind, is_kind
 from .formats.table import BUILT_IN
 from .quoting.unknown import harmless
 from .quoting.vocabulary import WITHHELD
@@ -18,7 +18,7 @@ from .text.bundles import reopened
 from .text.dialect import Dialect
 from .text.framing import frame
 from .text.patterns import literal, native
-from .text.scan import Scan
+from .text.scan import RESTART, Scan
 from .text.sources import Source
 
 MAX_MENTIONS = 10_000
@@ -27,6 +27,13 @@ RECOGNISED_BY = 60  # characters of a message, in the file's line
 WHOLE_FILE = range(2**62)
 ID_START = "(?:^|[^[:word:]-])"
 ID_END = "(?:$|[^[:word:]-])"
+MAX_WARNINGS = 500  # different ones of a file
+# SGLang prints no level, so a warning is known by its words.
+WARNING = (
+    r"(?i)warn(?:ing)?\b|deprecat|fall(?:s|ing)? ?back|\b(?:disabl|ignor)(?:e|ed|ing) |is disabled|unsupported"
+    r"|not (?:fully )?(?:support|available|found|optimiz|compatible)|adjusted|overrid|is (?:reset|forced)|failed"
+)
+CODE = r"^\s|Receive: |Finish: |server_args="  # a traceback's source, a request's own text, or the arguments
 SHOWN = ("file", "line", "time", "rank", "text")
 
 
@@ -87,6 +94,45 @@ def _any_of(rids: Collection[str]) -> str:
     return native(f"{ID_START}(?:{'|'.join(sorted(forms))})")
 
 
+def warnings(events: pl.DataFrame) -> pl.DataFrame:
+    """One boot's unparsed lines that sound like warnings. Lines that differ only in their figures have one `gist`."""
+    found = [events.select(*SHOWN, gist=pl.lit(0, pl.UInt64)).clear()]
+    logs = events.filter(~is_kind(*TRACE_KINDS)).select("file", "line", "kind").partition_by("file", as_dict=True)
+    for source in reopened([str(file) for (file,) in logs]):
+        with contextlib.suppress(InputError):  # the file may have been replaced since
+            found += _warnings_in(source, logs[source.name,])
+    return pl.concat(found)
+
+
+def _warnings_in(source: Source, own: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    extractor = Extractor(BUILT_IN)
+    first, last = own.select(first=pl.col("line").min(), last=pl.col("line").max()).row(0)
+    parsed = own.filter(~is_kind(*NOT_EVENTS))["line"]
+    is_wanted = pl.col("line").is_between(first, last) & ~pl.col("line").is_in(parsed.implode())
+    without_folders = pl.col("text").str.replace(r"^\S*/", "")  # Python's own warnings begin with a source file
+    gist = without_folders.str.replace_all(r"[[:word:]]*\d[[:word:].]*", "0").hash()
+
+    def matching(chunk: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
+        return frame(chunk.filter(pl.col("raw").str.contains(WARNING) & ~pl.col("raw").str.contains(CODE)), dialect)
+
+    parts = Scan(source, extractor.starts_record).map(matching, until=last)
+    firsts = [part.filter(is_wanted).filter(gist.is_first_distinct()).head(MAX_WARNINGS) for part in parts]
+    if any(part.height for part in firsts):
+        found = extractor.extract(pl.concat(firsts).filter(gist.is_first_distinct()).head(MAX_WARNINGS))
+        texts = pl.Series([harmless(text or "") for text in found.select(without_folders)["text"]], dtype=pl.String)
+        yield found.with_columns(gist=gist, file=pl.lit(source.name, pl.Categorical), text=texts).select(*SHOWN, "gist")
+
+
+def written_arguments(events: pl.DataFrame) -> str | None:
+    """The first `server_args=` line as it was written, secrets included; None if it cannot be read again."""
+    first = events.filter(is_kind(Kind.SERVER_ARGS)).head(1)
+    for source in reopened(first["file"].to_list()):
+        with contextlib.suppress(InputError):  # the file may have been replaced since
+            written = _lines_of(source, first["line"])[first["line"][0]]
+            return next((message for _, message in written if message.startswith(RESTART)), None)
+    return None
+
+
 def originals(events: pl.DataFrame) -> pl.DataFrame:
     """Each event's line as it was written, secrets included: its `head` up to the message, and the `message`.
 
@@ -111,7 +157,7 @@ def _lines_of(source: Source, numbers: pl.Series) -> dict[int, list[Written]]:
     found = defaultdict(list)
     scan = Scan(source, Extractor(BUILT_IN).starts_record)
     # Lines are picked from what `map` yields: inside it, they are numbered from the start of their chunk.
-    for chunk in scan.map(lambda lines, _: lines):
+    for chunk in scan.map(lambda lines, _: lines, until=max(numbers)):
         lines = chunk.filter(pl.col("line").is_in(numbers.cast(pl.Int64).implode()))
         if lines.is_empty():
             continue

@@ -23,7 +23,9 @@ def read_table(path: str) -> pl.DataFrame:
             metadata = pl.read_parquet_metadata(file)
             version = metadata.get(VERSION_KEY)
             if version is None:
-                raise InputError(f"{path} is a Parquet file, but not an event table written by `kvforensics events`")
+                raise InputError(
+                    f"{path} is a Parquet file, but not an event table written by `kvforensics events`; give a log"
+                )
             if version != str(TABLE_VERSION):
                 raise InputError(f"{path} is an event table of version {version}; upgrade kvforensics to read it")
             file.seek(0)

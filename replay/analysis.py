@@ -128,7 +128,7 @@ def boot_numbers(events: pl.DataFrame, only: int | str | None) -> list[int]:
     """All of them; or only one, by its number or as `last`."""
     numbers: list[int] = events["boot"].drop_nulls().unique().sort().to_list()
     if not numbers:
-        raise InputError("the event table holds no events")
+        raise InputError("the event table holds no events; store it with fewer filters")
     if only is None:
         return numbers
     chosen = numbers[-1:] if only == "last" else [number for number in numbers if str(number) == str(only)]

@@ -9,7 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support import LEAK, ROOT
+from support import LEAK, ROOT, run
 
 import kvforensics
 from kvforensics.cli.app import app
@@ -87,7 +87,8 @@ def test_the_readmes_python_runs(monkeypatch, capsys):
 def test_every_command_and_column_is_documented():
     commands, formats = ((ROOT / "docs" / name).read_text() for name in ("commands.md", "formats.md"))
     for command in app.registered_commands:
-        assert f"kvforensics {command.callback.__name__}" in commands and "Example: " in command.callback.__doc__
+        assert f"kvforensics {command.callback.__name__}" in commands
+        assert re.search(r"Examples:\n( +kvforensics .*\n){2}\Z", run(command.callback.__name__, "--help").stdout)
     assert [name for name in COLUMNS if f"`{name}`" not in formats] == []
 
 

@@ -1,5 +1,6 @@
 """What each command does: read, call the API, and print or write the result."""
 
+import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -14,6 +15,7 @@ from kvforensics.replay.findings import SCHEMA
 from kvforensics.replay.plain import plain
 
 from .. import api, selection, shrinking
+from ..absences import absent_request, absent_slot
 from ..filters import Filters
 from ..folding.reading import NO_FOCUS, Focus
 from ..histories import last_owners
@@ -21,6 +23,7 @@ from ..output import WRITERS, export, only_events, records, whole_file
 from ..protection import check_output, refuse_inputs
 from ..queries import query
 from ..render import tables, terminal, words
+from ..render.comparisons import show_comparison
 from ..render.headline import headline
 from ..render.html.page import is_a_report, render_report
 from .inputs import Inputs, View
@@ -30,6 +33,11 @@ from .verdict import print_json, print_verdict, read
 def _write(path: Path, text: str) -> None:
     with whole_file(path) as file:
         file.write(text.encode())
+
+
+def _say_if_absent(events: pl.DataFrame, rid: str | None, slot: int | None, pool: str | None) -> None:
+    if absence := absent_request(events, rid) if rid else absent_slot(events, slot or 0, pool):
+        print(words.safe(f"kvforensics: {absence}"), file=sys.stderr)
 
 
 class Actions:
@@ -64,28 +72,45 @@ class Actions:
             table = selection.storable(events, filters)
         else:
             table = only_events(events.filter(selection.wanted(events, filters)))
+        if is_event_table and (filters.rid or filters.slot is not None):
+            _say_if_absent(events, filters.rid, filters.slot, pool=None)
         if sql:
             table = query(table, sql)
         if output:
             export(table, output, is_event_table)
         elif as_json:
             print("[" + ",\n".join(records(table)) + "]")
+        elif is_event_table and sys.stdout.isatty():
+            tables.show_events_to_fit(table)
         elif is_event_table:
             tables.show_events(table)
         else:
             tables.show_frame(table)
 
     def diff(self, at: str, as_json: bool) -> int:
-        diff = api.diff(read(self.inputs, Focus(when=at)), at, boot=self.inputs.boot)
+        events = read(self.inputs, Focus(when=at))
+        diff = api.diff(events, at, boot=self.inputs.boot)
         if as_json:
             print_json(diff.to_dict())
         else:
-            tables.show_diff(diff)
+            tables.show_diff(diff, boots=events["boot"].drop_nulls().n_unique())
         return diff.exit_code
+
+    def compare(self, good_boot: str | None, bad_boot: str | None, as_json: bool) -> None:
+        """The inputs are the good log and the bad one, which may be the same."""
+        paths = {os.path.realpath(log): log for log in self.inputs.logs}.values()
+        good, *bad = (read(self.inputs._replace(logs=[path])) for path in paths)
+        comparison = api.compare(good, *bad, good_boot=good_boot, bad_boot=bad_boot)
+        if as_json:
+            print_json(comparison.to_dict())
+        else:
+            show_comparison(comparison)
 
     def history(self, slot: int | None, rid: str | None, pool: str | None, whole_lines: bool, as_json: bool) -> None:
         events = read(self.inputs, Focus(rid=rid))
         history = api.history(events, slot=slot, rid=rid, pool=pool, boot=self.inputs.boot, whole_lines=whole_lines)
+        if not history.events:
+            _say_if_absent(events, rid, slot, pool)
         if history.is_partial:
             print("kvforensics: parts of a trace are left out, so this history has gaps.", file=sys.stderr)
         if as_json:
@@ -110,7 +135,7 @@ class Actions:
 
     def shrink(self, output: Path, test: Path | None, force: bool, as_json: bool) -> None:
         if test and test.resolve() == output.resolve():
-            raise InputError("-o and --pytest name the same file")
+            raise InputError("-o and --pytest name the same file; give two names")
         for path in filter(None, (output, test)):
             check_output(path, self.inputs.logs, self.inputs.formats, force)
         shrunk = shrinking.shrink(self._read_for(output, test), self.inputs.boot, self.inputs.formats)

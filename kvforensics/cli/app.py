@@ -1,8 +1,11 @@
 """The commands' arguments and help. actions.py does their work."""
 
+import os
 import sys
+from collections.abc import Callable
+from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -17,6 +20,7 @@ from .options import WHEN, Boot, Force, Formats, Json, Logs, Package, Rid, Slot,
 if TYPE_CHECKING:
     from .actions import Actions
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 TOP_LEVEL = ("-h", "--help", "--version", "--install-completion", "--show-completion")
 
 app = typer.Typer(
@@ -33,11 +37,22 @@ def parse_and_run(arguments: list[str]) -> int:
     if not arguments:
         arguments = ["--help"]
     elif arguments[0] not in (*TOP_LEVEL, *commands):
+        _refuse_a_mistyped_command(arguments[0], commands)
         arguments = ["analyze", *arguments]
     try:
         return int(typer.main.get_command(app).main(arguments, "kvforensics", standalone_mode=False) or 0)
     except typer.Abort:
         raise KeyboardInterrupt from None
+
+
+def _refuse_a_mistyped_command(word: str, commands: list[str]) -> None:
+    if word.isalpha() and not os.path.lexists(word) and (likely := get_close_matches(word.lower(), commands, n=1)):
+        raise InputError(f"there is no command or file `{word}`; did you mean `kvforensics {likely[0]}`?")
+
+
+def _command(first: str, second: str, **settings: Any) -> Callable[[Function], Function]:
+    """Its help ends with these two examples. The `\\b` keeps them from being folded."""
+    return app.command(epilog=f"\b\nExamples:\n  kvforensics {first}\n  kvforensics {second}", **settings)
 
 
 def _actions(inputs: Inputs) -> "Actions":
@@ -62,7 +77,7 @@ def _main(
     pass
 
 
-@app.command()
+@_command("analyze node0.log node1.log.gz", "logs.tar.gz --format markdown")
 def analyze(
     logs: Logs,
     as_json: Json = False,
@@ -70,14 +85,11 @@ def analyze(
     boot: Boot = None,
     formats: Formats = None,
 ) -> int:
-    """The verdict and the first bad state, with its evidence.
-
-    Example: kvforensics analyze node0.log node1.log.gz
-    """
+    """The verdict and the first bad state, with its evidence."""
     return _actions(Inputs(logs, formats, boot)).analyze(View.JSON if as_json else view)
 
 
-@app.command()
+@_command("events boot.log --rank PP1 --kind extent -o pp1.csv", "events boot.log --count")
 def events(
     logs: Logs,
     output: Annotated[Path | None, option("-o", "--output", help="A .parquet, .csv or .jsonl file.")] = None,
@@ -94,15 +106,12 @@ def events(
     boot: Boot = None,
     formats: Formats = None,
 ) -> None:
-    """The event table.
-
-    Example: kvforensics events boot.log --rank PP1 --kind extent -o pp1.csv
-    """
+    """The event table."""
     filters = Filters(rank or (), kind or (), rid, slot, since, until, boot)
     _actions(Inputs(logs, formats, boot)).events(filters, count, sql, output, force, as_json)
 
 
-@app.command()
+@_command("diff boot.log --at 21:29:28", "diff run --at first")
 def diff(
     logs: Logs,
     at: Annotated[str, option(help=f"The moment: {WHEN}. Default: end.", metavar="WHEN")] = "end",
@@ -110,14 +119,24 @@ def diff(
     boot: Boot = None,
     formats: Formats = None,
 ) -> int:
-    """The ranks' ledgers side by side. Exits 1 on a difference that is not lag.
-
-    Example: kvforensics diff boot.log --at 21:29:28
-    """
+    """The ranks' ledgers side by side. Exits 1 on a difference that is not lag."""
     return _actions(Inputs(logs, formats, boot)).diff(at, as_json)
 
 
-@app.command()
+@_command("compare yesterday.log today.log", "compare restarts.log --good-boot 1 --bad-boot last")
+def compare(
+    good: Annotated[str, typer.Argument(metavar="GOOD", help="The log, folder or bundle of a boot that worked.")],
+    bad: Annotated[str | None, typer.Argument(metavar="[BAD]", help="Of one that did not. Default: the same.")] = None,
+    good_boot: Annotated[str | None, option(help="Default: the latest of GOOD's best.", metavar="N")] = None,
+    bad_boot: Annotated[str | None, option(help="Default: the latest of BAD's worst.", metavar="N")] = None,
+    as_json: Json = False,
+    formats: Formats = None,
+) -> None:
+    """What differs between two boots, with that first which may bear on the failure."""
+    _actions(Inputs([good, bad or good], formats)).compare(good_boot, bad_boot, as_json)
+
+
+@_command("history boot.log --slot 7", "history run --rid 664901103e55")
 def history(
     logs: Logs,
     slot: Slot = None,
@@ -130,14 +149,11 @@ def history(
     boot: Boot = None,
     formats: Formats = None,
 ) -> None:
-    """One slot's or one request's life on every rank.
-
-    Example: kvforensics history boot.log --slot 7
-    """
+    """One slot's or one request's life on every rank."""
     _actions(Inputs(logs, formats, boot)).history(slot, rid, pool, whole_lines, as_json)
 
 
-@app.command()
+@_command("replay boot.log --device cuda --until first", "replay run --engine sglang")
 def replay(
     logs: Logs,
     device: Annotated[str, option(help="auto takes CUDA if there is a GPU.", metavar="auto|cpu|cuda[:N]")] = "auto",
@@ -153,10 +169,7 @@ def replay(
     boot: Boot = None,
     formats: Formats = None,
 ) -> int:
-    """Reproduce the finding on a real allocator and radix tree.
-
-    Example: kvforensics replay boot.log --device cuda --until first
-    """
+    """Reproduce the finding on a real allocator and radix tree."""
     return _actions(Inputs(logs, formats, boot)).replay(
         as_json,
         device=device,
@@ -169,7 +182,7 @@ def replay(
     )
 
 
-@app.command()
+@_command("shrink boot.log -o small.log --pytest test_leak.py", "shrink logs -o small.log --boot last")
 def shrink(
     logs: Logs,
     output: Annotated[Path, option("-o", "--output", help="The short log.")],
@@ -179,14 +192,11 @@ def shrink(
     boot: Boot = None,
     formats: Formats = None,
 ) -> None:
-    """The fewest lines that still give the same finding.
-
-    Example: kvforensics shrink boot.log -o small.log --pytest test_leak.py
-    """
+    """The fewest lines that still give the same finding."""
     _actions(Inputs(logs, formats, boot)).shrink(output, test, force, as_json)
 
 
-@app.command()
+@_command("report boot.log -o report.html", "report run -o report.html --force")
 def report(
     logs: Logs,
     output: Annotated[Path, option("-o", "--output", help="The HTML file.")],
@@ -195,14 +205,15 @@ def report(
     boot: Boot = None,
     formats: Formats = None,
 ) -> None:
-    """One self-contained page to attach to a bug report.
-
-    Example: kvforensics report boot.log -o report.html
-    """
+    """One self-contained page to attach to a bug report."""
     _actions(Inputs(logs, formats, boot)).report(output, force, as_json)
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@_command(
+    "record -o run -- python -m sglang.launch_server --model-path M --tp 2",
+    "record -o /shared/run --max-mb 500 -- sh launch.sh",
+    context_settings={"allow_interspersed_args": False},
+)
 def record(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The server's command line.")],
     output: Annotated[Path, option("-o", "--output", help="The folder for the traces and the log.", metavar="DIR")],
@@ -213,10 +224,7 @@ def record(
     as_json: Json = False,
     force: Force = False,
 ) -> int:
-    """Run stock SGLang with a lossless ledger trace of every rank. Exits as the server does.
-
-    Example: kvforensics record -o run -- python -m sglang.launch_server --model-path M --tp 2
-    """
+    """Run stock SGLang with a lossless ledger trace of every rank. Exits as the server does."""
     code = launch.record(command, output, sglang_package, max_mb, force)
     from .verdict import print_verdict  # loads polars
 
@@ -227,7 +235,7 @@ def record(
     return code
 
 
-@app.command()
+@_command("rerun run --sglang-path ~/sglang --baseline ~/sglang-main", "rerun run --pytest test_bug.py")
 def rerun(
     recording: Annotated[str, typer.Argument(metavar="DIR", help="What `record` wrote, or a bundle of it.")],
     device: Annotated[str, option(help="Where the pools are.", metavar="cpu|cuda[:N]")] = "cpu",
@@ -246,10 +254,7 @@ def rerun(
     as_json: Json = False,
     force: Force = False,
 ) -> int:
-    """Feed a recording's inputs to SGLang's own scheduler. Exits 1 on a fault, 0 if clean, 3 if it departed.
-
-    Example: kvforensics rerun run --sglang-path ~/sglang --baseline ~/sglang-main
-    """
+    """Feed a recording's inputs to SGLang's own scheduler. Exits 1 on a fault, 0 if clean, 3 if it departed."""
     from .rerunning import Options, run_rerun  # loads polars
 
     options = Options(device, sglang_path, baseline, variations, stop, output, shrink, test, as_json, force)

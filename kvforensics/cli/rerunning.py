@@ -45,7 +45,7 @@ def run_rerun(recording: str, options: Options) -> int:
         recorded = stack.enter_context(open_recording(recording))
         fault = fault_of(recorded.analysis, recorded.traces.values())
         if fault is None and (options.shrink or options.test):
-            raise InputError("the recording has no finding and no crash, so there is nothing to keep")
+            raise InputError("the recording has no fault to keep; leave --shrink and --pytest out")
         device, on_progress = "cpu" if options.device == "auto" else options.device, _progress(stack)
 
         def runner_for(path: Path | None) -> Runner:
@@ -76,12 +76,14 @@ def _check(recording: str, options: Options) -> None:
         check_output(options.test, [recording], None, options.force)
     folders = [folder for folder in (options.output, options.shrink) if folder]
     if len({folder.resolve() for folder in folders}) < len(folders):
-        raise InputError("-o and --shrink name the same folder")
+        raise InputError("-o and --shrink name the same folder; give two names")
     for folder in folders:
         if folder.resolve().is_relative_to(Path(recording).resolve()):
-            raise InputError(f"{folder} would be part of the recording, and inputs are never changed")
+            raise InputError(
+                f"{folder} would be part of the recording, and inputs are never changed; choose a folder outside it"
+            )
         if folder.exists() and not folder.is_dir():
-            raise InputError(f"cannot write {folder}: it is not a folder")
+            raise InputError(f"cannot write {folder}: it is not a folder; name a folder")
         if earlier_recording(folder, ()) and not options.force:
             raise InputError(f"{folder} holds a recording already; choose another folder, or pass --force")
 

@@ -106,7 +106,7 @@ def earlier_recording(folder: Path, command: Sequence[str]) -> list[Path]:
         if not (is_a_file and ((traces or (folder / CLAIM).exists()) if path in logs else _is_a_ranks(path))):
             raise InputError(f"{path} was not written by `record`, so it stays; move it, or choose another folder")
         if any(os.path.exists(name) and path.samefile(name) for name in named):
-            raise InputError(f"{path} is an input of the command, and inputs are never changed")
+            raise InputError(f"{path} is an input of the command, and inputs are never changed; choose another folder")
     return files
 
 

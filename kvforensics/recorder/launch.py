@@ -27,9 +27,9 @@ def record(
 ) -> int:
     """Run the command to its end and return its exit code, as a shell would give it."""
     if not package.isidentifier():
-        raise InputError(f"{package!r} is not a package name")
+        raise InputError(f"{package!r} is not a package name; give the name by which Python imports it")
     if not shutil.which(command[0]):
-        raise InputError(f"cannot run {command[0]}: no such command")
+        raise InputError(f"cannot run {command[0]}: no such command; put the server's own command after --")
     folder.mkdir(parents=True, exist_ok=True)
     # The sign comes first, so that of two nodes that start together at least one sees the other.
     with _sign_of_life(folder) as sign, tempfile.TemporaryDirectory(prefix="kvforensics-") as site:

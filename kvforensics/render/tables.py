@@ -15,7 +15,7 @@ from kvforensics.replay.model.wording import counted, spell_ranks
 
 from .ledgers import ledger_cells
 from .screen import Screen
-from .words import clock, safe
+from .words import clock, safe, short_name
 
 HEADING_WIDTH = 12
 COLUMN_WIDTH = 21
@@ -23,15 +23,17 @@ MAX_DIFFERENCES = 10
 MAX_COLUMNS = 12
 
 
-def show_diff(diff: Diff) -> None:
+def show_diff(diff: Diff, boots: int = 1) -> None:
     screen = Screen()
+    at = diff.at if boots == 1 else f"{diff.at}, in boot {diff.boot} of {boots}"
     real = [difference for difference in diff.differences if not difference.lag]
     if real:
-        screen.heading("DIFFERENT", f"{counted(len(real), 'real difference')} at {diff.at}", "red")
+        screen.heading("DIFFERENT", f"{counted(len(real), 'real difference')} at {at}", "red")
     elif not diff.compared:
-        screen.heading("NOT COMPARED", "the log has no steps by which two ranks line up", "yellow")
+        log = "the log" if boots == 1 else f"boot {diff.boot} of {boots}"
+        screen.heading("NOT COMPARED", f"{log} has no steps by which two ranks line up", "yellow")
     else:
-        screen.heading("AGREE", f"no real difference between {counted(len(diff.ranks), 'rank')} at {diff.at}", "green")
+        screen.heading("AGREE", f"no real difference between {counted(len(diff.ranks), 'rank')} at {at}", "green")
     screen.gap()
     for difference in diff.differences[:MAX_DIFFERENCES]:
         line = f" (line {difference.line})" if difference.line else ""
@@ -112,3 +114,21 @@ def show_events(events: pl.DataFrame) -> None:
     """One line for each event, unfolded, for grep and less."""
     for file, line, time, rank, kind, text in events.select("file", "line", "time", "rank", "kind", "text").iter_rows():
         sys.stdout.write(safe(f"{file}:{line}  {clock(time)}  {rank or '-'}  {kind}  {text}") + "\n")
+
+
+def show_events_to_fit(events: pl.DataFrame) -> None:
+    """For a terminal: in columns, with short file names, and each text cut at the edge."""
+    width, files = Screen().width, tuple(events["file"].unique())
+    places = {file: short_name(file, files) for file in files}
+    shown = events.select(
+        place=pl.format("{}:{}", pl.col("file").cast(pl.String).replace(places), "line"),
+        time=pl.col("time").dt.strftime("%H:%M:%S"),
+        rank=pl.col("rank").cast(pl.String),
+        kind=pl.col("kind").cast(pl.String),
+        text="text",
+    ).fill_null("-")
+    widths = shown.select(pl.all().str.len_chars().max().fill_null(0)).row(0)
+    for row in [shown.columns, *shown.iter_rows()]:
+        cells = (cell.ljust(max(wide, len(name))) for cell, wide, name in zip(row, widths, shown.columns, strict=True))
+        line = safe("  ".join(cells)).rstrip()
+        sys.stdout.write((line if len(line) <= width else line[: width - 3] + "...") + "\n")

@@ -86,10 +86,14 @@ def clock(time: datetime | None) -> str:
 
 
 def place(cited: Evidence | Finding | Crash, files: Iterable[str] = ()) -> str:
-    """`boot.log:4112`, with the folder only where names repeat."""
-    name = os.path.basename(cited.file)
-    namesakes = {file for file in files if os.path.basename(file) == name}
-    return f"{cited.file if len(namesakes) > 1 else name}:{cited.line}"
+    """`boot.log:4112`."""
+    return f"{short_name(cited.file, files)}:{cited.line}"
+
+
+def short_name(file: str, files: Iterable[str]) -> str:
+    """With its folder only where names repeat."""
+    name = os.path.basename(file)
+    return file if len({other for other in files if os.path.basename(other) == name}) > 1 else name
 
 
 def title(finding: Finding) -> str:

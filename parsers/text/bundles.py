@@ -134,7 +134,7 @@ class _Walk:
         if TRUNCATED in bundle.notes:
             yield _refused(bundle, f"is not whole: {bundle.notes[TRUNCATED]}")
         elif not has_files:
-            yield _refused(bundle, "holds no files")
+            yield _refused(bundle, "holds no files; give the server's log")
 
     def _member(self, bundle: Source, entry: Entry, depth: int) -> Iterator[Source]:
         member = Source(self._name(bundle, entry), optional=True)

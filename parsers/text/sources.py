@@ -82,5 +82,5 @@ def _files_below(folder: str) -> list[Path]:
 
     files = [file for file in sorted(Path(folder).rglob("*")) if file.is_file() and not is_hidden(file)]
     if not files:
-        raise InputError(f"the folder {folder} holds no files")
+        raise InputError(f"the folder {folder} holds no files; give the server's log")
     return files

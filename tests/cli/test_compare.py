@@ -1,0 +1,120 @@
+"""`compare` on made-up boots."""
+
+import json
+
+import pytest
+from support import FIXTURES, log, run
+
+import kvforensics
+
+SECRET = "hunter2"
+OUT_OF_MEMORY = (
+    "TP0 +1 | Scheduler hit an exception: Traceback (most recent call last):",
+    '  File "/sglang/srt/managers/scheduler.py", line 9, in run_batch',
+    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB",
+)
+
+
+def boot(*more, free=9.0, tokens=4096, width=100, usage=0.2, before=(), **arguments):
+    arguments = {"tp_size": 2, "mem_fraction_static": 0.8, "log_level": "info", "random_seed": tokens} | arguments
+    batch = f"Prefill batch, #new-seq: 1, #new-token: {width}, #cached-token: 0, token usage: {usage}, #queue-req: 0"
+    return [
+        f" +600 | server_args=ServerArgs({', '.join(f'{name}={value!r}' for name, value in arguments.items())})",
+        *before,
+        f"TP0,TP1 +1 | KV Cache is allocated. #tokens: {tokens}",
+        f"TP0,TP1 | Memory pool end. avail mem={free} GB",
+        " +1 | The server is fired up and ready to roll!",
+        f"TP0 +1 | {batch}",
+        *more,
+    ]
+
+
+@pytest.fixture
+def compared(tmp_path):
+    def compare(good, bad, *options):
+        for name, lines in (("good.log", good), ("bad.log", bad)):
+            (tmp_path / name).write_text(log(*lines))
+        return run("compare", "good.log", "bad.log", *options, cwd=tmp_path)
+
+    return compare
+
+
+def rows(done):
+    return [tuple(each.values()) for each in json.loads(done.stdout)["differences"]]
+
+
+def test_what_may_bear_on_the_failure_comes_first(compared):
+    bad = boot(
+        *OUT_OF_MEMORY, free=1.5, tokens=8192, width=4000, usage=0.9, mem_fraction_static=0.95, log_level="debug"
+    )
+    done = compared(boot(), bad, "--json")
+    assert (done.returncode, json.loads(done.stdout)["bad"]["crash"]["cause"]) == (0, "device_oom")
+    assert rows(done) == [
+        ("argument", "mem_fraction_static", "0.8", "0.95", True),
+        ("pool", "KV tokens", "4,096", "8,192", True),
+        ("memory", "free after allocating the pools", "9.00 GB", "1.50 GB", True),
+        ("batches", "tokens of a prefill, median", "100", "4,000", True),
+        ("batches", "tokens of a prefill, most", "100", "4,000", True),
+        ("argument", "log_level", "info", "debug", False),
+        ("usage", "KV pool, at its fullest", "20%", "90%", False),
+    ]
+
+
+def test_noise_is_no_difference(compared):
+    assert "no difference" in compared(boot(), boot(free=9.1, tokens=4100, width=110, usage=0.21)).stdout
+
+
+def test_a_secret_shows_only_that_it_differs(compared):
+    def secrets(value):
+        nested = {"tp_size": 9, "text": f"), dp_size=3, {value}"}
+        return {"api_key": value, "model_path": f"/{value}", "watermark_key": len(value) * 1111, "extra": nested}
+
+    warning = [f" | Warning: the password {SECRET} is ignored here"]
+    done = compared(boot(**secrets("other")), boot(**secrets(SECRET), before=warning), "--json")
+    assert SECRET not in done.stdout and "7777" not in done.stdout
+    assert [what for topic, what, *_ in rows(done) if topic == "argument"] == list(secrets(""))
+
+
+def test_only_warnings_of_one_boot_before_its_crash_are_listed(compared):
+    def shared(size):
+        return f" | The chunked prefill size is adjusted to {size}"
+
+    own, later = " | Cuda graph is disabled because memory is low", "TP1 | Warning: the peer is gone"
+    done = compared(boot(before=[shared(512)]), boot(*OUT_OF_MEMORY, later, before=[shared(64), own]), "--json")
+    assert rows(done) == [("warning", "Cuda graph is disabled because memory is low", None, "bad.log:3", True)]
+
+
+def test_retractions_are_a_rate_and_other_arguments_tell_of_another_release(compared):
+    retraction = "TP0,TP1 | KV cache pool is full. Retract requests. #retracted_reqs: 3, #new_tokens_gained: 64"
+    assert [row[:4] for row in rows(compared(boot(), boot(retraction, brand_new=1), "--json"))] == [
+        ("release", "arguments that only its release has", "none", "brand_new"),
+        ("retractions", "retracted requests for 100 prefills", "0.0", "300.0"),
+    ]
+
+
+def test_of_one_file_the_last_good_boot_before_the_bad_one_is_taken(tmp_path):
+    path = tmp_path / "restarts.log"
+    path.write_text(log(*boot(), *boot(tp_size=4), *boot(*OUT_OF_MEMORY), *boot()))
+    chosen = (kvforensics.compare(path), kvforensics.compare(path, good_boot="last", bad_boot=2))
+    assert [(each.good.boot, each.bad.boot) for each in chosen] == [(2, 3), (4, 2)]
+    assert run("compare", path, path).stdout == run("compare", path).stdout
+    assert "tp_size" in run("compare", path).stdout
+
+
+def test_one_boot_is_refused_and_a_log_without_its_start_is_a_blind_spot(compared, tmp_path):
+    assert "lacks its start" in compared(boot()[3:], boot(tp_size=4)).stdout
+    done = run("compare", tmp_path / "bad.log")
+    assert done.returncode == 2 and "give a second log" in done.stderr
+
+
+def test_a_stored_table_whose_log_is_gone_still_compares_what_it_kept(compared, tmp_path):
+    compared(boot(speculative_algorithm="EAGLE"), boot(speculative_algorithm="EAGLE", mem_fraction_static=0.9))
+    run("events", "good.log", "-o", "good.parquet", cwd=tmp_path)
+    (tmp_path / "good.log").unlink()
+    done = run("compare", "good.parquet", "bad.log", "--json", cwd=tmp_path)
+    assert [row[1] for row in rows(done)] == ["mem_fraction_static"] and "cannot be read again" in done.stdout
+
+
+def test_recordings_compare_their_releases_and_pools():
+    comparison = kvforensics.compare(FIXTURES / "v2", FIXTURES / "reruns/session_timeout")
+    assert ("release", "1.0.1", "0.5.14") in [(each.topic, each.good, each.bad) for each in comparison.differences]

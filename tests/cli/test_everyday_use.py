@@ -1,0 +1,57 @@
+"""What a user meets on the first day: typos, ids that are not there, several boots, a terminal."""
+
+import contextlib
+import io
+
+import pytest
+from support import FIXTURES, LEAK, SPLIT, run
+
+from kvforensics import cli
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("analyse", "analyze"), ("Report", "report"), ("event", "events")])
+def test_a_mistyped_command_gets_a_suggestion(typed, meant):
+    done = run(typed, LEAK)
+    assert done.returncode == 2 and f"did you mean `kvforensics {meant}`?" in done.stderr
+
+
+def test_a_log_that_is_named_like_a_command_is_read(tmp_path):
+    (tmp_path / "analyse").write_bytes(LEAK.read_bytes())
+    assert run("analyse", cwd=tmp_path).stdout.startswith("LEAK")
+
+
+@pytest.mark.parametrize("command", ["history", "events"])
+@pytest.mark.parametrize(
+    ("log", "subject", "words"),
+    [
+        (LEAK, ("--rid", "664901l03e55"), "no event names request 664901l03e55; the nearest: 664901103e55, "),
+        (LEAK, ("--slot", 900), "no event names Mamba slot 900; the nearest: 28, 29, 30."),
+        (FIXTURES / "stock-server/1.0.1_pp2_healthy.log.gz", ("--slot", 3), "`kvforensics record` adds them"),
+    ],
+)
+def test_an_id_that_is_not_there_gets_the_nearest(command, log, subject, words):
+    done = run(command, log, *subject)
+    assert done.returncode == 0 and words in done.stderr
+
+
+def test_an_id_that_is_there_gets_no_hint():
+    assert run("events", LEAK, "--slot", 16, "--kind", "flush").stderr == ""
+
+
+def test_a_diff_names_the_boot_that_its_time_falls_in(tmp_path):
+    path = tmp_path / "two.log"
+    path.write_text(SPLIT.read_text() + SPLIT.read_text().replace("2026-09-04 ", "2026-09-05 "))
+    for day, boot in (("04", 1), ("05", 2)):
+        assert f"in boot {boot} of 2" in " ".join(run("diff", path, "--at", f"2026-09-{day} 21:26:54").stdout.split())
+
+
+def test_events_at_a_terminal_fit_it(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "90")
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    with contextlib.redirect_stdout(terminal):
+        cli.run(["events", str(LEAK)])
+    heading, *lines = terminal.getvalue().splitlines()
+    assert heading.split() == ["place", "time", "rank", "kind", "text"]
+    assert len(lines) == len(run("events", LEAK).stdout.splitlines()) and max(map(len, lines)) == 90
+    assert all(line.startswith("leak_on_every_rank.log:") for line in lines)
