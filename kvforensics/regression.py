@@ -67,7 +67,7 @@ def regression_test(shrunk: Shrunk) -> str:
         body = _applying_operations(shrunk.case, layout)
     if body is None:
         raise InputError(
-            f"the log shows this {finding.kind} but no operations behind it for a test; leave --pytest out"
+            f"the log shows this {finding.kind} but not its operations, so no test can replay it; leave --pytest out"
         )
     ranks = "".join(c if c.isascii() and c.isalnum() else "_" for c in spell_ranks(finding.ranks[:1]).lower())
     indented = "\n".join(f"    {line}" for line in body)

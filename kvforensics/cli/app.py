@@ -14,7 +14,7 @@ from kvforensics.parsers.errors import InputError
 from ..filters import Filters
 from ..recorder import launch
 from ..version import __version__
-from .inputs import Inputs, View
+from .inputs import ExitOn, Inputs, View
 from .options import WHEN, Boot, Force, Formats, Json, Logs, Package, Rid, Slot, option
 
 if TYPE_CHECKING:
@@ -123,6 +123,21 @@ def diff(
     return _actions(Inputs(logs, formats, boot)).diff(at, as_json)
 
 
+@_command("watch server.log", "watch run --exit-on proven --json")
+def watch(
+    logs: Annotated[list[str], typer.Argument(metavar="LOG...", help="Growing files, folders, or -.")],
+    exit_on: Annotated[
+        ExitOn | None, option(help="End at a proven finding, a crash or a hang; or at a suspected finding too.")
+    ] = None,
+    as_json: Annotated[bool, option("--json", help="Print JSON lines.")] = False,
+    formats: Formats = None,
+) -> int:
+    """Follow a running server, and report each finding, crash and hang as it shows. Ctrl-C gives the verdict."""
+    from .watching import watch  # loads polars
+
+    return watch(Inputs(logs, formats), exit_on, as_json)
+
+
 @_command("compare yesterday.log today.log", "compare restarts.log --good-boot 1 --bad-boot last")
 def compare(
     good: Annotated[str, typer.Argument(metavar="GOOD", help="The log, folder or bundle of a boot that worked.")],
@@ -225,9 +240,10 @@ def record(
     force: Force = False,
 ) -> int:
     """Run stock SGLang with a lossless ledger trace of every rank. Exits as the server does."""
-    code = launch.record(command, output, sglang_package, max_mb, force)
-    from .verdict import print_verdict  # loads polars
+    from .verdict import print_verdict  # these load polars
+    from .watching import watching_beside_a_server
 
+    code = launch.record(command, output, sglang_package, max_mb, force, meanwhile=watching_beside_a_server)
     try:
         print_verdict(Inputs([str(output)]), View.JSON if as_json else View.TEXT)
     except InputError as error:

@@ -11,6 +11,11 @@ class View(StrEnum):
     JSON = "json"
 
 
+class ExitOn(StrEnum):
+    PROVEN = "proven"
+    ANY = "any"
+
+
 class Inputs(NamedTuple):
     logs: list[str]
     formats: Path | None = None

@@ -37,25 +37,36 @@ class Screening:
     suspects: Suspects = field(default_factory=lambda: Suspects(set(), set()))
 
 
-def screen(trace: PackedTrace, blocks: list[Block], has_peers: bool) -> Screening:
-    """`has_peers` if there are other screenings to compare it with."""
-    screening, reader, calls = Screening(trace.rank), CallReader(), _Calls()
-    for block in blocks:
-        number, records = block.header.n, list(trace.records(block))
-        if has_peers:
-            screening.gists[number] = _gists(records)
-        _note_alarms(screening, number, records)
+class Screener:
+    def __init__(self, rank: str) -> None:
+        self.screening = Screening(rank)
+        self._reader, self._calls = CallReader(), _Calls()
+
+    def take(self, block: int, records: list[Record]) -> None:
+        """The next records, which may be only a part of that block."""
+        screening, reader = self.screening, self._reader
+        _note_alarms(screening, block, records)
         if reader.stopped_at is not None:
-            continue
+            return
         known = len(reader.faults.listed)
-        reader.apply_all(calls.of(records))
+        reader.apply_all(self._calls.of(records))
         for fault in reader.faults.listed[known:]:
-            screening.troubles[fault.breach].append(number)
+            screening.troubles[fault.breach].append(block)
             screening.suspects.ids.update((fault.pool, id_) for id_ in fault.ids)
             screening.suspects.rids.update(filter(None, fault.holders))
         if reader.mismatch or reader.tangled_at is not None:
-            screening.troubles["the ledger ends"].append(number)
-    return screening
+            screening.troubles["the ledger ends"].append(block)
+
+
+def screen(trace: PackedTrace, blocks: list[Block], has_peers: bool) -> Screening:
+    """`has_peers` if there are other screenings to compare it with."""
+    screener = Screener(trace.rank)
+    for block in blocks:
+        records = list(trace.records(block))
+        if has_peers:
+            screener.screening.gists[block.header.n] = _gists(records)
+        screener.take(block.header.n, records)
+    return screener.screening
 
 
 def _note_alarms(screening: Screening, block: int, records: list[Record]) -> None:

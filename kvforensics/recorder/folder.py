@@ -37,6 +37,11 @@ def this_process() -> str:
     return f"{socket.gethostname()}-{os.getpid()}"
 
 
+def own_traces() -> str:
+    """A pattern for the names of this host's."""
+    return f"*-{socket.gethostname()}-*{SUFFIX}"
+
+
 def create_in_use(wanted: Path) -> Created:
     """A new file of that name, or else with `-run2` and so on: a restarted container has the same process ids."""
     others = (wanted.with_stem(f"{wanted.stem}-run{number}") for number in itertools.count(2))

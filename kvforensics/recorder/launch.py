@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,7 +24,12 @@ PACKAGES = ("sglang", "flliper")  # as in pyproject.toml's entry points
 
 
 def record(
-    command: Sequence[str], folder: Path, package: str = "sglang", max_mb: float | None = None, force: bool = False
+    command: Sequence[str],
+    folder: Path,
+    package: str = "sglang",
+    max_mb: float | None = None,
+    force: bool = False,
+    meanwhile: Callable[[Path], AbstractContextManager[object]] = contextlib.nullcontext,
 ) -> int:
     """Run the command to its end and return its exit code, as a shell would give it."""
     if not package.isidentifier():
@@ -34,7 +40,8 @@ def record(
     # The sign comes first, so that of two nodes that start together at least one sees the other.
     with _sign_of_life(folder) as sign, tempfile.TemporaryDirectory(prefix="kvforensics-") as site:
         _make_room(folder, sign, command, force)
-        code = _run(command, recording_environment(Path(site), folder, package, max_mb), folder, sign)
+        with meanwhile(folder):
+            code = _run(command, recording_environment(Path(site), folder, package, max_mb), folder, sign)
     return code if code >= 0 else 128 - code
 
 

@@ -1,0 +1,95 @@
+"""The loop of `watch`."""
+
+import json
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+from rich.live import Live
+
+from kvforensics.replay.findings import SCHEMA, Crash, Finding
+from kvforensics.replay.plain import plain
+
+from ..recorder.folder import own_traces
+from ..render.live import last_line, news_line, ranks_table
+from ..watching.watcher import Watcher
+from .inputs import ExitOn, Inputs
+
+PAUSE_SECONDS = 0.5
+MAX_PAUSE_SECONDS = 2.0
+News = Finding | Crash
+
+
+def watch(inputs: Inputs, exit_on: ExitOn | None, as_json: bool) -> int:
+    """Until its input ends, a signal comes, or `exit_on` is met."""
+    stop = _stop_on_signals()
+    with ExitStack() as stack:
+        watcher = stack.enter_context(closing(Watcher(inputs.logs, inputs.formats)))
+        is_live = sys.stdout.isatty() and not as_json
+        live = stack.enter_context(Live(auto_refresh=False, transient=True)) if is_live else None
+
+        def tell(news: News) -> None:
+            print(_as_json(news) if as_json else news_line(news), flush=True)
+            if exit_on is ExitOn.ANY or (exit_on and (isinstance(news, Crash) or news.is_proven)):
+                stop.set()
+
+        _follow(
+            watcher, stop, tell, show=lambda: live.update(ranks_table(watcher.ranks), refresh=True) if live else None
+        )
+        last_news, analysis = watcher.finish()
+        for news in last_news:
+            tell(news)
+    print(json.dumps({"event": "end"} | analysis.to_dict()) if as_json else last_line(analysis))
+    return analysis.exit_code
+
+
+def _stop_on_signals() -> threading.Event:
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    return stop
+
+
+def _follow(watcher: Watcher, stop: threading.Event, tell: Callable[[News], None], show: Callable[[], None]) -> None:
+    while not (stop.is_set() or watcher.has_ended):
+        began = time.monotonic()
+        for news in watcher.update():
+            tell(news)
+        show()
+        if not (watcher.is_behind or watcher.has_ended or stop.is_set()):
+            # A rest of thrice the work leaves the server most of the core.
+            stop.wait(min(max(3 * (time.monotonic() - began), PAUSE_SECONDS), MAX_PAUSE_SECONDS))
+
+
+def _as_json(news: News) -> str:
+    event = "finding" if isinstance(news, Finding) else "crash"
+    return json.dumps({"event": event, "schema": SCHEMA, event: plain(news)})
+
+
+@contextmanager
+def watching_beside_a_server(folder: Path) -> Iterator[None]:
+    """For `record`, which shows the log itself. Each node watches its own ranks' traces."""
+    stop = threading.Event()
+
+    def say(text: str) -> None:
+        with suppress(OSError):
+            print(f"kvforensics: {text}", file=sys.stderr, flush=True)
+
+    def follow() -> None:
+        try:
+            with closing(Watcher([str(folder)], among=own_traces())) as watcher:
+                _follow(watcher, stop, tell=lambda news: say(news_line(news)), show=lambda: None)
+        except Exception as error:  # the server and its recording go on
+            say(f"findings will be shown only at the end, after a {type(error).__name__}")
+
+    thread = threading.Thread(target=follow, name="kvforensics-watch")
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

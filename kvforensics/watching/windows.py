@@ -1,0 +1,67 @@
+"""The latest lines of a log. The checks are made for logs that are cut, so they read these as a log of their own."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from kvforensics.parsers.formats.columns import ROTATION_OF
+from kvforensics.parsers.formats.kinds import Kind, is_kind
+
+
+class Part(NamedTuple):
+    """The lines of one file, where a log was rotated."""
+
+    lines_before: int  # in all that was read
+    name: str
+
+
+class Window:
+    def __init__(self, name: str, copy: Path) -> None:
+        """`copy` is where the analysis reads it."""
+        self.name, self.copy = name, copy
+        self.dropped = 0  # lines
+        self.unsaved_bytes = 0
+        self._text, self._unfinished = bytearray(), b""
+        self._parts = [Part(0, name)]
+
+    def add(self, data: bytes, max_bytes: int) -> None:
+        """A line counts once it is whole."""
+        whole, line_end, unfinished = (self._unfinished + data).rpartition(b"\n")
+        self._unfinished = unfinished[:max_bytes]
+        self._text += whole + line_end
+        self.unsaved_bytes += len(whole + line_end)
+        if len(self._text) > max_bytes:
+            end = self._text.find(b"\n", len(self._text) - max_bytes) + 1
+            self.dropped += self._text.count(b"\n", 0, end)
+            del self._text[:end]
+
+    def begin_a_file(self) -> None:
+        *older, last = self._parts
+        parts = [*older, last._replace(name=f"{self.name} (rotated)")]
+        self._parts = [*parts, Part(self.dropped + self._text.count(b"\n"), self.name)]
+        while self._parts[1:] and self._parts[1].lines_before <= self.dropped:
+            del self._parts[0]
+
+    def save(self, is_final: bool) -> None:
+        if self.unsaved_bytes or is_final:
+            self.copy.parent.mkdir(exist_ok=True)
+            self.copy.write_bytes(self._text + (self._unfinished if is_final else b""))
+            self.unsaved_bytes = 0
+
+    def as_in_the_log(self, events: pl.DataFrame) -> pl.DataFrame:
+        """The copy's events get the file's own name and line numbers."""
+        is_own, counted = pl.col("file") == str(self.copy), pl.col("line") + self.dropped
+        file, line = pl.lit(self._parts[0].name), counted - self._parts[0].lines_before
+        for part in self._parts[1:]:
+            is_inside = (counted > part.lines_before).fill_null(True)
+            file = pl.when(is_inside).then(pl.lit(part.name)).otherwise(file)
+            line = pl.when(is_inside).then(counted - part.lines_before).otherwise(line)
+        log = pl.coalesce(ROTATION_OF, pl.lit(self.name if self._parts[1:] else None, pl.Categorical))
+        renamed = pl.col("text").str.replace_all(str(self.copy), self.name, literal=True)
+        return events.with_columns(
+            pl.when(is_own).then(log).otherwise(ROTATION_OF).alias(ROTATION_OF),
+            file=pl.when(is_own).then(file.cast(pl.Categorical)).otherwise("file"),
+            line=pl.when(is_own).then(line).otherwise("line"),
+            text=pl.when(is_own & is_kind(Kind.NOTE)).then(renamed).otherwise("text"),
+        )

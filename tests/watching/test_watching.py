@@ -1,0 +1,184 @@
+"""Logs and traces that grow while they are read."""
+
+import json
+import os
+import pty
+import random
+import select
+import signal
+import subprocess
+import sys
+from contextlib import closing
+from itertools import pairwise
+
+import pytest
+from long_traces import Server, write_packed
+from support import EXPECTED, FIXTURES, LEAK, gist, log, spawn
+
+import kvforensics
+from kvforensics.parsers.packed.packer import Packer
+from kvforensics.parsers.packed.records import Line, Step
+from kvforensics.replay.findings import Crash, Finding
+from kvforensics.watching import watcher as watching
+from kvforensics.watching.watcher import Watcher
+
+LINES = LEAK.read_bytes().splitlines(keepends=True)
+HEALTHY = FIXTURES / "stock-server/1.0.1_pp2_healthy.log.gz"
+CHATTER = log("TP0 | Decode batch, #running-req: 4, #token: 119, token usage: 0.46, #queue-req: 0").encode()
+
+
+def append(path, data):
+    with path.open("ab") as file:
+        file.write(data)
+
+
+def places(findings):
+    return [(each.kind, each.file, each.line) for each in findings if isinstance(each, Finding)]
+
+
+@pytest.fixture
+def watcher(tmp_path):
+    with closing(Watcher([str(tmp_path)])) as watcher:
+        yield watcher
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_in_random_pieces_it_ends_as_an_analysis_does_and_withdraws_no_proof(name, watcher, tmp_path):
+    rng, source = random.Random(name), FIXTURES / name
+    shares = [0, rng.random() * 0.9, 0.9 + rng.random() * 0.1, 1]
+    for start, end in pairwise(shares):
+        for file in sorted(source.iterdir()) if source.is_dir() else [source]:
+            data = file.read_bytes()
+            append(tmp_path / file.name, data[int(start * len(data)) : int(end * len(data))])
+        if end < 1:
+            watcher.update()
+    # A proof that was withdrawn would be one finding more.
+    watched, analysed = watcher.finish()[1], kvforensics.analyze(tmp_path)
+    assert (gist(watched), places(watched.findings)) == (gist(analysed), places(analysed.findings))
+
+
+def test_each_finding_and_crash_is_told_once(watcher, tmp_path):
+    assert watcher.update() == []
+    append(tmp_path / "boot.log", b"".join(LINES))
+    assert [type(each) for each in watcher.update()] == [Finding, Crash]
+    append(tmp_path / "boot.log", b"bye\n")
+    assert watcher.update() == watcher.finish()[0] == []
+
+
+@pytest.mark.parametrize("how", ["renamed", "emptied"])
+def test_a_rotated_log_is_one_and_cites_each_files_own_lines(how, watcher, tmp_path):
+    path = tmp_path / "boot.log"
+    append(path, b"".join(LINES[:100]))
+    watcher.update()
+    path.rename(tmp_path / "boot.log.1") if how == "renamed" else path.write_bytes(b"")
+    append(path, b"".join(LINES[100:]))
+    told = watcher.update()
+    assert places(told) == [("leak", str(path), 332 - 100)] and told[0].is_proven
+
+
+def test_only_the_end_is_held_and_what_was_proven_stays(watcher, tmp_path, monkeypatch):
+    monkeypatch.setattr(watching, "WINDOW_BYTES", watching.MIN_WINDOW_BYTES)
+    path, restart = tmp_path / "boot.log", LEAK.read_bytes().replace(b"2026-09-04", b"2026-09-06")
+    later = CHATTER.replace(b"09-04", b"09-05") * 5000
+    append(path, b"".join(LINES))
+    told = watcher.update()
+    for data in (later, restart):
+        append(path, data)
+        told += watcher.update()
+        while watcher.is_behind:
+            told += watcher.update()
+    expected = [("leak", str(path), line) for line in (332, len(LINES) + 5000 + 332)]
+    verdict = watcher.finish()[1]
+    assert places(told) == sorted(places(verdict.findings)) == expected
+    assert verdict.coverage.lines < 5000 and "Only the last 256 KiB" in verdict.coverage.blind_spots[0]
+
+
+def test_a_trace_is_analysed_only_when_its_ledger_has_news(watcher, tmp_path, monkeypatch):
+    analyses, read_events = [], watching.read_events
+    monkeypatch.setattr(watching, "read_events", lambda *a, **k: analyses.append(1) or read_events(*a, **k))
+    server, told = Server(faults={200: "leak"}), []
+
+    def look(_):
+        told.extend((server.batches, each) for each in watcher.update())
+
+    write_packed(tmp_path / "TP0.kvt", "TP0", server.records(400), after_a_write=look)
+    [(batches, leak)] = told
+    assert (leak.rids, leak.is_proven, len(analyses)) == (tuple(server.culprits), True, 1) and batches < 250
+    assert watcher.ranks[0].rank == "TP0" and 0 <= watcher.ranks[0].usage < 1
+
+
+def test_a_trace_is_followed_through_its_trims(watcher, tmp_path):
+    server, told, files = Server(faults={2900: "leak"}), [], set()
+
+    def look(file):
+        if file._trim:
+            file._trim._process.wait()
+        files.add(os.stat(file.path).st_ino)
+        told.extend(watcher.update())
+
+    write_packed(tmp_path / "TP0.kvt", "TP0", server.records(2600), max_bytes=100_000, after_a_write=look)
+    assert len(files) > 1 and [(each.rids, each.is_proven) for each in told] == [(tuple(server.culprits), True)]
+
+
+def packed(rank, records):
+    packer = Packer(rank)
+    return "".join(packer.pack(each._replace(seq=seq)) for seq, each in enumerate(records, 1)).encode()
+
+
+COUNTERS = {"available": 9, "evictable": 0, "protected": 0}
+BEGIN = [Line(0, 0, "begin", " version=2 server=a"), Step(0, 0, {"n": 1} | COUNTERS, ["one"], [5])]
+
+
+def test_ranks_that_split_are_told_at_that_batch(watcher, tmp_path):
+    for rank, rid in (("TP0", "one"), ("TP1", "two")):
+        append(tmp_path / f"{rank}.kvt", packed(rank, [*BEGIN, Step(9, 0, {"n": 2} | COUNTERS, [rid], [6])]))
+    assert [(each.kind, each.batch) for each in watcher.update()] == [("divergence", 2)]
+
+
+@pytest.mark.parametrize(("seconds", "hangs"), [(50, []), (70, [("hang", ("TP1",))])])
+def test_a_rank_that_has_stopped_is_a_hang_after_a_minute(seconds, hangs, watcher, tmp_path):
+    alive = [Line(1000 * second, 0, "alive", "") for second in range(10, seconds + 1, 10)]
+    for rank, lines in (("TP0", alive), ("TP1", [])):
+        append(tmp_path / f"{rank}.kvt", packed(rank, [*BEGIN, *lines]))
+    assert [(each.cause, each.origin) for each in watcher.update()] == hangs
+
+
+def test_standard_input_ends_with_the_verdict_as_json_lines():
+    done = spawn("watch", "-", "--json", stdin=LEAK.read_bytes())
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    assert (done.returncode, [line["event"] for line in lines]) == (1, ["finding", "crash", "end"])
+    assert lines[0]["finding"] == lines[2]["findings"][0] and lines[2]["verdict"] == "defect"
+
+
+@pytest.mark.parametrize(
+    ("exit_on", "name", "code"), [("proven", "leak_on_every_rank", 1), ("any", "missing_batch", 1)]
+)
+def test_it_ends_by_itself_when_told_to(exit_on, name, code):
+    assert spawn("watch", FIXTURES / f"stations/{name}.log", "--exit-on", exit_on, timeout=120).returncode == code
+
+
+def test_at_a_terminal_it_shows_the_ranks_until_ctrl_c():
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "kvforensics", "watch", HEALTHY]
+    process, shown = subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm"}), b""
+    while b"Ctrl-C" not in shown:
+        assert select.select([ours], [], [], 120)[0]
+        shown += os.read(ours, 1 << 16)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(120) == 0 and b"PP1" in shown and b"KV in use" in shown
+
+
+def test_a_missing_file_and_input_that_is_no_log_are_errors():
+    assert "cannot read absent.log" in spawn("watch", "absent.log").stderr
+    done = spawn("watch", "-", stdin=b"a shopping list\n" * 9)
+    assert done.returncode == 2 and "<stdin> is not an SGLang log" in done.stderr
+
+
+def test_record_shows_a_finding_while_its_server_runs(tmp_path):
+    """The server waits until it has been shown."""
+    trace = write_packed(tmp_path / "made.kvt", "TP0", Server(faults={20: "leak"}).records(60))
+    server = f"cp {trace} run/TP0-$(uname -n)-1.kvt; "
+    server += 'for _ in $(seq 600); do grep -q "kvforensics: .*LEAK" err && exit 7; sleep 0.1; done'
+    with (tmp_path / "err").open("w") as errors:
+        command = [sys.executable, "-m", "kvforensics", "record", "-o", "run", "--", "sh", "-c", server]
+        assert subprocess.run(command, cwd=tmp_path, stderr=errors, stdout=subprocess.DEVNULL).returncode == 7
