@@ -140,7 +140,7 @@ def _releases(good: Side, bad: Side) -> Iterator[Difference]:
         own = [
             [name for name in one.arguments if name not in other.arguments] for one, other in ((good, bad), (bad, good))
         ]
-        yield Difference(Topic.RELEASE, "arguments that only its release has", *map(_some_of, own))
+        yield Difference(Topic.RELEASE, "arguments that only its release has", _some_of(own[0]), _some_of(own[1]))
 
 
 def _some_of(names: list[str]) -> str:

@@ -66,7 +66,7 @@ class Inputs:
     def queue(self, _: Any, req: Any, *__: Any) -> None:
         """By now a session's history and an image's placeholders are part of the prompt."""
         if not req.output_ids:
-            record = {"type": "prompt", "rid": str(req.rid), "tokens": _prompt_of(req)}
+            record: Record = {"type": "prompt", "rid": str(req.rid), "tokens": _prompt_of(req)}
             record["is_refused"] = req.to_finish is not None or req.finished_reason is not None
             record["skips_the_tree"] = bool(getattr(req, "skip_radix_cache_insert", False))
             self._stamp(record)
