@@ -98,8 +98,20 @@ def server_line(boot: BootSummary) -> str:
     return ", ".join(parts) + "." if len(parts) > 1 or server.role else ""
 
 
+def boot_outcome(boot: BootSummary) -> str:
+    return f"{boot.verdict}, {crash_subject(boot.crash)}" if boot.crash else boot.verdict
+
+
 def boot_line(boot: BootSummary) -> str:
     """One of several."""
     span = f", {boot.start:%Y-%m-%d %H:%M:%S} to {clock(boot.end)}" if boot.start else ""
-    outcome = f"{boot.verdict}, {crash_subject(boot.crash)}" if boot.crash else boot.verdict
-    return f"Boot {boot.boot}: {server_name(boot.server).lower()} in {spell_files(boot.files)}{span}: {outcome}"
+    return (
+        f"Boot {boot.boot}: {server_name(boot.server).lower()} in {spell_files(boot.files)}{span}: {boot_outcome(boot)}"
+    )
+
+
+def boots_line(boots: Sequence[BootSummary]) -> str:
+    """Several that ended alike, in their order."""
+    first, last = boots[0], boots[-1]
+    span = f", {first.start:%Y-%m-%d %H:%M:%S} to {last.end:%Y-%m-%d %H:%M:%S}" if first.start and last.end else ""
+    return f"{len(boots):,} boots from {first.boot} to {last.boot}{span}: {boot_outcome(first)}"

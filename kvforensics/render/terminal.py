@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 MAX_CITATIONS = 5
 MAX_OTHERS = 4
 MAX_BLIND_SPOTS = 4
-MAX_BOOTS = 8
+MAX_LISTED_BOOTS = 4
+MAX_BOOTS = 8  # lines
 OWNED = {TREE: "with the tree", LOST: "as lost"}
 MAX_CAMPS = 4
 COLOURS = {Verdict.DEFECT: "red", Verdict.CRASH: "red", Verdict.INCONCLUSIVE: "yellow", Verdict.CLEAN: "green"}
@@ -66,9 +67,15 @@ def show_analysis(analysis: Analysis, logs: Sequence[str]) -> None:
 
 
 def _boots(screen: Screen, boots: Sequence[BootSummary], shown: BootSummary) -> None:
-    for boot in sorted(boots[:MAX_BOOTS], key=lambda boot: boot.boot):
-        screen.say(story.boot_line(boot), hang=2)
-    more = f"{counted(len(boots) - MAX_BOOTS, 'more boot')} in --json. " if len(boots) > MAX_BOOTS else ""
+    """Of many, those that ended alike are counted."""
+    alike: dict[object, list[BootSummary]] = defaultdict(list)
+    for boot in boots:
+        alike[story.boot_outcome(boot) if len(boots) > MAX_LISTED_BOOTS else boot.boot].append(boot)
+    sorts = [sorted(own, key=lambda boot: boot.boot) for own in list(alike.values())[:MAX_BOOTS]]
+    for own in sorted(sorts, key=lambda own: own[0].boot):
+        screen.say(story.boots_line(own) if own[1:] else story.boot_line(own[0]), hang=2)
+    others = len(boots) - sum(map(len, sorts))
+    more = f"{counted(others, 'more boot')} in --json. " if others else ""
     screen.say(f"{more}Boot {shown.boot} is shown; --boot N or --boot last picks another.", dim=True)
     screen.gap()
 

@@ -55,3 +55,12 @@ def test_events_at_a_terminal_fit_it(monkeypatch):
     assert heading.split() == ["place", "time", "rank", "kind", "text"]
     assert len(lines) == len(run("events", LEAK).stdout.splitlines()) and max(map(len, lines)) == 90
     assert all(line.startswith("leak_on_every_rank.log:") for line in lines)
+
+
+def test_boots_that_failed_alike_are_counted(tmp_path):
+    crash = (FIXTURES / "stock/out_of_memory_in_a_prefill.log").read_text()
+    days = [crash.replace("2026-09-04 ", f"2026-08-{day} ") for day in range(10, 22)]
+    (tmp_path / "loop.log").write_text("".join(days) + LEAK.read_text())
+    listed = " ".join(run(tmp_path / "loop.log").stdout.partition(" is shown")[0].split())
+    assert listed.startswith("12 boots from 1 to 12, 2026-08-10 21:00:00 to 2026-08-21 21:14:04: crash, out of device")
+    assert listed.count("out of device memory") == 1 and "Boot 13: " in listed

@@ -15,9 +15,9 @@ NOTICED = ("leak detected", "Watchdog", "Scheduler hit an exception")
 
 
 def keep_busy(client, watch):
-    """Requests overlap, so that the server is never idle."""
+    """Requests overlap, so that the server is never idle. Equal ones have pages to free as they end."""
     for number in range(1000):
-        client.generate(f"busy-{number}", str(number), 10, 60).has_begun.wait(5)
+        client.generate(f"busy-{number}", "same", 10, 60).has_begun.wait(5)
         if watch.poll() is not None:
             return
 
