@@ -145,7 +145,7 @@ def test_a_long_read_shows_progress_and_ctrl_c_is_quiet():
 
 def test_shell_completion():
     completing = {"_KVFORENSICS_COMPLETE": "complete_bash", "COMP_WORDS": "kvforensics re", "COMP_CWORD": "1"}
-    assert spawn(env=os.environ | completing).stdout.split() == ["replay", "report", "record"]
+    assert spawn(env=os.environ | completing).stdout.split() == ["replay", "report", "record", "rerun"]
 
 
 def test_importing_the_package_or_its_plugin_loads_nothing_heavy():
