@@ -35,6 +35,6 @@ def find_fault(scenario: Scenario, variations: int = 0, sglang_path: str | Path 
             run = runner.run(each)
             if run.trouble:
                 return run.trouble
-            if run.doubt:
-                raise InputError(run.doubt)
+            if doubt := run.doubt if each is scenario else run.doubt_as_a_variation:
+                raise InputError(doubt)
     return None

@@ -91,7 +91,7 @@ class _Trial:
         for number, variation in enumerate(variations, 1):
             run = runner.run(variation.scenario, f"variation {number} of {len(variations)}")
             self.tally = Tally(self.tally.runs + 1, self.tally.faulty + bool(run.trouble))
-            self.doubt = self.doubt or run.doubt
+            self.doubt = self.doubt or run.doubt_as_a_variation
             if self._weight(run) > self._weight(self.shown):
                 self.shown, self.variation = run, variation
             else:

@@ -26,6 +26,7 @@ from .inside.jobs import HOST_LOG, Ended, Ending, Job, Progress, Stop
 from .scenario import Scenario, Server
 
 HUNG = "the scheduler hung, never came to rest, or left a request waiting for good"
+NO_BATCH = "the scheduler ran no batch"
 NO_LIMIT_MB = 1 << 20
 
 
@@ -44,6 +45,11 @@ class Run:
         if self.analysis.crash:
             return f"crash: {self.analysis.crash.error}"
         return f"hang: {HUNG}" if self.has_hung else None
+
+    @property
+    def doubt_as_a_variation(self) -> str | None:
+        """One may well abort its only request before that runs."""
+        return None if self.doubt == NO_BATCH else self.doubt
 
     def discard(self) -> None:
         shutil.rmtree(self.folder)
@@ -148,7 +154,7 @@ def _doubt(ended: Ended, analysis: Analysis) -> str | None:
     if ended.is_blind:
         return "some of the recorder's hooks do not fit this SGLang, so a fault could pass unseen"
     if not ended.batches:
-        return "the scheduler ran no batch"
+        return NO_BATCH
     return "the pools were not checked at the end of a run" if analysis.verdict == Verdict.INCONCLUSIVE else None
 
 
