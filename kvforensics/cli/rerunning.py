@@ -12,7 +12,7 @@ from typing import Any
 from kvforensics.parsers.errors import InputError
 
 from ..output import whole_file
-from ..protection import check_output
+from ..protection import check_output, check_standard_output
 from ..recorder.folder import CLAIM, earlier_recording
 from ..render.reruns import cut_line, show_rerun
 from ..rerun import debugging
@@ -70,6 +70,7 @@ def _check(recording: str, options: Options) -> None:
     """Before the work starts, so that no one waits for a refusal."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", options.device):
         raise InputError(f"{options.device!r} is not a device; use cpu, cuda or cuda:N")
+    check_standard_output([recording], None)
     if options.stop:
         debugging.batch_in(options.stop)
     if options.test:

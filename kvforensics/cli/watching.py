@@ -1,6 +1,7 @@
 """The loop of `watch`."""
 
 import json
+import os
 import signal
 import sys
 import threading
@@ -14,6 +15,7 @@ from rich.live import Live
 from kvforensics.replay.findings import SCHEMA, Crash, Finding
 from kvforensics.replay.plain import plain
 
+from ..protection import check_standard_output
 from ..recorder.folder import own_traces
 from ..render.live import last_line, news_line, ranks_table
 from ..watching.watcher import Watcher
@@ -26,6 +28,9 @@ News = Finding | Crash
 
 def watch(inputs: Inputs, exit_on: ExitOn | None, as_json: bool) -> int:
     """Until its input ends, a signal comes, or `exit_on` is met."""
+    holds_files = [log for log in inputs.logs if not os.path.isdir(log) or any(Path(log).glob("[!.]*"))]
+    if holds_files:
+        check_standard_output(holds_files, inputs.formats)
     stop = _stop_on_signals()
     with ExitStack() as stack:
         watcher = stack.enter_context(closing(Watcher(inputs.logs, inputs.formats)))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvforensics.parsers.errors import InputError
+from kvforensics.parsers.formats.table import load_formats
 from kvforensics.parsers.packed import inputs
 from kvforensics.parsers.packed.records import MAGIC
 from kvforensics.parsers.reader import read_events
@@ -41,6 +42,7 @@ class _Followed:
 class Watcher:
     def __init__(self, paths: Sequence[str], formats: Path | None = None, among: str = "*") -> None:
         """`among` is a pattern for the names of a folder's files."""
+        load_formats(formats)  # a mistake in it is told at once
         self.is_behind = False  # there is more to read at once
         self._folders = [path for path in paths if os.path.isdir(path)]
         self._formats, self._among = formats, among

@@ -182,3 +182,11 @@ def test_record_shows_a_finding_while_its_server_runs(tmp_path):
     with (tmp_path / "err").open("w") as errors:
         command = [sys.executable, "-m", "kvforensics", "record", "-o", "run", "--", "sh", "-c", server]
         assert subprocess.run(command, cwd=tmp_path, stderr=errors, stdout=subprocess.DEVNULL).returncode == 7
+
+
+def test_it_never_writes_into_its_log(tmp_path):
+    append(path := tmp_path / "boot.log", b"".join(LINES))
+    with path.open("ab") as log_file:
+        command = [sys.executable, "-m", "kvforensics", "watch", path, "--exit-on", "any"]
+        assert subprocess.run(command, stdout=log_file, stderr=subprocess.DEVNULL, timeout=120).returncode == 2
+    assert path.read_bytes() == LEAK.read_bytes()
