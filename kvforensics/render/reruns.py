@@ -14,9 +14,8 @@ COLOURS = {Outcome.REPRODUCED: "red", Outcome.CLEAN: "green", Outcome.DEPARTED: 
 
 def show_rerun(result: Rerun, kept_in: Path | None, is_a_copy: bool) -> None:
     report, screen = result.rerun, Screen()
-    is_faulty = bool(result.analysis.findings or result.analysis.crash)
     code = "your working copy" if is_a_copy else f"SGLang {report.sglang}"
-    screen.heading(report.outcome.upper(), _headline(report, code, is_faulty), COLOURS[report.outcome])
+    screen.heading(report.outcome.upper(), _headline(result, code), COLOURS[report.outcome])
     screen.gap()
     for label, text in _rows(report, code):
         screen.row(label, text, "")
@@ -24,26 +23,30 @@ def show_rerun(result: Rerun, kept_in: Path | None, is_a_copy: bool) -> None:
     for caveat in report.caveats:
         screen.say(f"- {caveat[0].upper()}{caveat[1:]}.", hang=2, dim=True)
     if report.outcome == Outcome.CLEAN and report.fault_after is not None and not report.baseline:
-        screen.say("One run may miss a race; --variations N tries others." * (not report.variations.runs), dim=True)
+        if not report.variations.runs:
+            screen.say("One run may miss a race; --variations N tries others.", dim=True)
         screen.say("--baseline SRC also shows that the code before has the fault in these runs.", dim=True)
     screen.show()
-    if is_faulty:
+    if result.is_faulty:
         print()
         show_analysis(result.analysis, [str(kept_in)] if kept_in else [])
 
 
-def _headline(report: Report, code: str, is_faulty: bool) -> str:
+def _headline(result: Rerun, code: str) -> str:
+    report = result.rerun
     if report.outcome == Outcome.REPRODUCED:
         return f"the recording's fault came back with {code}"
-    if is_faulty:
-        return f"{code} has a fault that the recording does not have first"
+    if result.is_faulty:
+        return f"{code} has a fault, and it is not the recording's first"
+    if result.run.has_hung:
+        return f"the scheduler did not finish its work with {code}"
     if report.outcome == Outcome.DEPARTED:
         return f"no fault with {code}, but these runs do not show that there is none"
     return f"no fault with {code}" + ("" if report.fault_after is None else ", where the recording has one")
 
 
 def _rows(report: Report, code: str) -> Iterator[tuple[str, str]]:
-    other_release = f", of SGLang {report.recorded_sglang}" * (report.recorded_sglang != report.sglang)
+    other_release = "" if report.recorded_sglang == report.sglang else f", of SGLang {report.recorded_sglang}"
     fault = "" if report.fault_after is None else f"; its fault follows batch {report.fault_after:,}"
     yield "batches", f"{report.matched:,} of {report.batches:,} are as in the recording{other_release}{fault}"
     if departure := report.departure:

@@ -63,8 +63,12 @@ class Rerun:
     scenario: Scenario = field(metadata=INTERNAL)  # likewise
 
     @property
+    def is_faulty(self) -> bool:
+        return bool(self.analysis.findings or self.analysis.crash)
+
+    @property
     def exit_code(self) -> int:
-        if self.analysis.findings or self.analysis.crash:
+        if self.is_faulty:
             return 1
         return 0 if self.rerun.outcome == Outcome.CLEAN else 3
 

@@ -57,4 +57,4 @@ def _name(moved: Input) -> str:
 
 
 def _spell(shift: int) -> str:
-    return f"{abs(shift)} pass{'es' * (abs(shift) > 1)} {'later' if shift > 0 else 'sooner'}"
+    return f"{abs(shift)} {'pass' if abs(shift) == 1 else 'passes'} {'later' if shift > 0 else 'sooner'}"

@@ -33,7 +33,7 @@ SCENARIO = Scenario(server=Server(), inputs=[*INPUTS, Abort(at=90, batch=80, rid
 
 
 class StandIn:
-    release, is_a_copy, doubt = "1.0.1", False, None
+    release, is_a_copy, doubt, has_hung = "1.0.1", False, None, False
 
     def __init__(self, folder, fault_of=lambda scenario: None, departs_at=None):
         self.folder = folder
@@ -44,7 +44,7 @@ class StandIn:
         fault = self.fault_of(scenario)
         records = MadeUp(faults={FAULT_AT: fault} if fault else {}).records(60)
         write_packed(folder / "main.kvt", "", map(self.departed, records))
-        return Run(folder, kvforensics.analyze(folder), has_hung=False, doubt=self.doubt)
+        return Run(folder, kvforensics.analyze(folder), has_hung=self.has_hung, doubt=self.doubt)
 
     def departed(self, record):
         is_late = isinstance(record, Step) and record.figures["n"] >= (self.departs_at or 1 << 30)
@@ -114,6 +114,13 @@ def test_a_crash_that_stays_away_is_not_called_fixed(innermost, detail, words, r
     crash = replace(kvforensics.analyze(LEAK).crash, frames=frames, detail=detail)
     report = rerun(recorded, Fault(None, crash, 10, 10), StandIn(tmp_path), 0, None).rerun
     assert report.outcome == "departed" and words in report.caveats[0]
+
+
+def test_a_scheduler_that_hangs_is_not_said_to_have_no_fault(recorded, tmp_path, capsys):
+    hanging = StandIn(tmp_path)
+    hanging.has_hung = True
+    show_rerun(result_of(recorded, hanging), None, is_a_copy=True)
+    assert capsys.readouterr().out.startswith("DEPARTED  the scheduler did not finish its work")
 
 
 def test_a_patch_that_blinds_the_recorder_is_not_clean(recorded, tmp_path):
