@@ -1,9 +1,10 @@
 """What `record` costs a server. Needs SGLang and tests/sglang_rig on the path.
 
-One CPU server takes the same requests with the recorder's hooks and without them, in turns. Two servers that are alike
-in all else differ by 2%, which would hide the figure.
+One server takes the same requests with the recorder's hooks and without them, in turns. Two servers that are alike
+in all else differ by 2%, which would hide the figure. RIG_DEVICE=cuda puts the server on a GPU, with SGLang 0.5.14.
 """
 
+import os
 import random
 import statistics
 import subprocess
@@ -18,6 +19,7 @@ REQUESTS = 8  # in a message
 TIMED = 2  # messages in a turn
 ROUNDS = {"": 100, "--tp 2": 30}  # by layout; a round is a turn of each kind
 PORT = Spec().port
+DEVICE = os.environ.get("RIG_DEVICE", "cpu")
 
 
 def requests(seed):
@@ -45,7 +47,7 @@ def turn(folder, seeds, is_recorded):
 
 def measure(flags, folder):
     seeds = [range(first, first + TIMED + 1) for first in range(0, ROUNDS[flags] * (TIMED + 1), TIMED + 1)]
-    with running(folder, Spec(flags, shims=("switch",))):
+    with running(folder, Spec(flags, device=DEVICE, shims=("switch",))):
         orders = ((number % 2 == 0, number % 2 == 1) for number in range(len(seeds)))
         rounds = [{on: turn(folder, own, on) for on in order} for own, order in zip(seeds, orders, strict=True)]
     losses = [1 - times[False] / times[True] for times in rounds[1:]]
@@ -64,5 +66,5 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as temporary:
             measure(sys.argv[1], Path(temporary))
     else:
-        for layout in ROUNDS:
+        for layout in ROUNDS if DEVICE == "cpu" else [""]:
             subprocess.run([*ISOLATED, __file__, layout], check=True)

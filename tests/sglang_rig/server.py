@@ -1,4 +1,4 @@
-"""A real multi-rank SGLang server on CPU and on loopback, and traffic that makes it evict, chunk, retract and abort.
+"""A real multi-rank SGLang server on loopback, and traffic that makes it evict, chunk, retract and abort.
 
 usage: python server.py FOLDER SPEC     (`serve` starts this in a network of its own)
 """
@@ -26,9 +26,16 @@ from triggers import post
 
 SITE = Path(__file__).parent / "site"
 CHECKOUT = Path(__file__).resolve().parents[2]  # which need not be the one that is installed
+DEVICE_FLAGS = {
+    "cpu": "--device cpu --attention-backend torch_native",
+    "cuda": "--device cuda --attention-backend triton --sampling-backend pytorch --cuda-graph-backend-prefill disabled",
+}
+DEVICE_VARIABLES = {
+    "cpu": {"TRITON_INTERPRET": "1", "SGLANG_USE_CPU_ENGINE": "1"},
+    "cuda": {"TRITON_INTERPRET": "0", "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1"},
+}
 FLAGS = (
-    f"--host 127.0.0.1 --admin-api-key {triggers.ADMIN_KEY} --device cpu --attention-backend torch_native "
-    "--load-format dummy "
+    f"--host 127.0.0.1 --admin-api-key {triggers.ADMIN_KEY} --load-format dummy "
     "--skip-tokenizer-init --context-length 400 --mem-fraction-static 0.5 --max-running-requests 6 "
     "--chunked-prefill-size 48 --max-total-tokens 384 --schedule-conservativeness 0.1 --random-seed 1"
 )
@@ -65,6 +72,7 @@ class Spec:
     fields: dict = field(default_factory=dict)  # added to each request of the usual traffic
     plant: str = ""  # see site/planted_faults.py
     trigger: str = ""  # a function of triggers.py, to play in place of the usual traffic
+    device: str = "cpu"
     record: bool = True
     release: str = ""  # one that install.sh has put beside the installed one
     package: str = "sglang"
@@ -119,7 +127,8 @@ def environment(folder, spec):
     info.mkdir(parents=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: rig\nVersion: 0\n")
     wanted = (
-        ["hybrid_on_cpu"] * spec.hybrid
+        ["native_kernels"] * (spec.device == "cuda")
+        + ["hybrid_on_cpu"] * spec.hybrid
         + ["no_attention"] * spec.window
         + list(spec.shims)
         + ["planted_faults"] * bool(spec.plant)
@@ -138,12 +147,12 @@ def environment(folder, spec):
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         "TORCHDYNAMO_DISABLE": "1",
-        "TRITON_INTERPRET": "1",
         "SGLANG_CPU_OMP_THREADS_BIND": "0|1" if two_cores else "0",
-        "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "4",  # admit too much, so that decoding must retract
         "PLANT": spec.plant,
         "PLANT_TRUTH": str(folder),
+        "RIG_DEVICE": spec.device,
+        **DEVICE_VARIABLES[spec.device],
         **spec.env,
     }
 
@@ -156,7 +165,8 @@ def running(folder, spec):
         json.dumps(HYBRID if spec.hybrid else WINDOW if spec.window else DENSE)
     )
     hybrid_flags = HYBRID_FLAGS if "extra_buffer" in spec.flags else f"{HYBRID_FLAGS} {NO_BUFFER}"
-    flags = f"--model-path model --port {spec.port} {FLAGS} {hybrid_flags if spec.hybrid else ''} {spec.flags}".split()
+    usual = f"--model-path model --port {spec.port} {DEVICE_FLAGS[spec.device]} {FLAGS}"
+    flags = f"{usual} {hybrid_flags if spec.hybrid else ''} {spec.flags}".split()
     flags = [FORMER_FLAGS.get(spec.release, {}).get(flag, flag) for flag in flags]
     command = [sys.executable, "-m", f"{spec.package}.launch_server", *flags]
     if spec.record:

@@ -37,6 +37,8 @@ class Plant:
 
     def decode(self, original, batch):
         self.batches += 1
+        if self.strikes("device_assert", batch.reqs[0]):
+            index_out_of_bounds_on_the_gpu()
         return original(batch)
 
     def release(self, original, req, *arguments, **named):
@@ -77,6 +79,13 @@ class Plant:
         if FAULT == "evict" and cache.evictable_size() and self.strikes("evict", params.req):
             make_room(cache, EvictParams(num_tokens=1), params.req)
         return original(cache, params)
+
+
+def index_out_of_bounds_on_the_gpu():
+    """The host learns of it at a later call, and from then on every call fails."""
+    import torch
+
+    torch.zeros(1, device="cuda")[torch.full((1,), 7, device="cuda")]
 
 
 def make_room(cache, params, req):
