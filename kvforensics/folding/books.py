@@ -28,6 +28,9 @@ class Books:
         self.prefills = 0
         self.unsaid: list[Line] = []  # of SAID_ONCE and PROOFS
         self._suspects = suspects
+        self._suspects_by_pool: dict[str, set[int]] = defaultdict(set)
+        for pool, id_ in suspects.ids:
+            self._suspects_by_pool[pool].add(id_)
         self._next_seq = 1
         self._is_restating = False
         self._drawn: dict[str, dict[int, Line | Each]] = defaultdict(dict)  # by pool, the draw of each id that is out
@@ -69,8 +72,9 @@ class Books:
         words = line.words
         pool, ids = words["pool"], unpack_ids(words["ids"])
         drawn, cached = self._drawn[pool], self._cached[pool]
-        for id_ in ids if self._suspects.ids else ():
-            if (pool, id_) in self._suspects.ids:
+        suspects = self._suspects_by_pool[pool]
+        if suspects and not suspects.isdisjoint(ids):
+            for id_ in filter(suspects.__contains__, ids):
                 self._note_release(line, pool, id_, was_out=id_ in drawn or id_ in cached)
         for id_ in ids:
             if cached.pop(id_, None) is None:

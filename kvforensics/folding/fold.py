@@ -69,9 +69,9 @@ def fold_group(traces: list[PackedTrace], wanted: set[int]) -> list[Folded]:
     for (leader, *others), screening in zip(twins.values(), screenings, strict=True):
         checkpoints = dict(_checkpoints(leader, kept, screening.suspects))
         folded.append(Folded(leader, kept, checkpoints, lacks_troubles))
-        for twin in others:
-            own = {block: _of_the_twin(checkpoint, leader, twin) for block, checkpoint in checkpoints.items()}
-            folded.append(Folded(twin, kept, own, lacks_troubles))
+        theirs = {block: _of_the_twins(checkpoint, leader, others) for block, checkpoint in checkpoints.items()}
+        for index, twin in enumerate(others):
+            folded.append(Folded(twin, kept, {block: each[index] for block, each in theirs.items()}, lacks_troubles))
     return folded
 
 
@@ -100,9 +100,9 @@ def _checkpoints(trace: PackedTrace, kept: set[int], suspects: Suspects) -> Iter
             yield following.header.n, Checkpoint(list(books.unsaid), books.lines_that_hold(), books.prefills)
 
 
-def _of_the_twin(checkpoint: Checkpoint, leader: PackedTrace, twin: PackedTrace) -> Checkpoint:
-    unsaid, lines = (list(as_the_twins(own, leader, twin)) for own in (checkpoint.unsaid, checkpoint.lines))
-    return Checkpoint(unsaid, lines, checkpoint.prefills)
+def _of_the_twins(checkpoint: Checkpoint, leader: PackedTrace, twins: list[PackedTrace]) -> list[Checkpoint]:
+    unsaid, lines = (as_the_twins(own, leader, twins) for own in (checkpoint.unsaid, checkpoint.lines))
+    return [Checkpoint(said, own, checkpoint.prefills) for said, own in zip(unsaid, lines, strict=True)]
 
 
 def _after_a_checkpoint(checkpoint: Checkpoint, block: Block, records: Iterator[Record]) -> Iterator[Record]:

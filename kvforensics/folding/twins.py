@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from itertools import groupby, islice
 
 from kvforensics.parsers.packed.records import Line
 from kvforensics.parsers.packed.traces import Block, PackedTrace
@@ -25,22 +25,26 @@ def _without_stamps(text: str) -> str:
     return STATED_SEQ.sub("", OF_THE_CLOCK.sub("", "\n" + text))
 
 
-def as_the_twins(lines: list[Line], leader: PackedTrace, twin: PackedTrace) -> Iterator[Line]:
-    """Lines of the leader's, with the time and `seq` that they have in the twin's trace."""
+def as_the_twins(lines: list[Line], leader: PackedTrace, twins: list[PackedTrace]) -> list[list[Line]]:
+    """For each twin these lines of the leader's, with the time and `seq` that they have in its own trace."""
     block_starts = [block.header.seq for block in leader.blocks]
-
-    @lru_cache(maxsize=1)  # the lines come in order
-    def stamps_in(index: int) -> dict[int, tuple[int, int]]:
-        """The twin's time and `seq`, by the leader's `seq`."""
-        pairs = zip(_shared(leader, index), _shared(twin, index), strict=False)
-        return {seq: theirs for (_, seq), theirs in pairs}
-
-    for line in lines:
-        known = stamps_in(bisect_right(block_starts, line.seq) - 1)
+    restamped: list[list[Line]] = [[] for _ in twins]
+    for index, in_the_block in groupby(lines if twins else (), lambda line: bisect_right(block_starts, line.seq) - 1):
+        seqs = [seq for _, seq in _shared(leader, index)]
         # One of a step's draws has the stamp of the first.
-        first = line.seq if line.seq in known else max((seq for seq in known if seq < line.seq), default=line.seq)
-        time, seq = known.get(first, (line.time, first))
-        yield Line(time, seq + line.seq - first, line.event, line.fields)
+        placed = [(line, bisect_right(seqs, line.seq) - 1) for line in in_the_block]
+        needed = max(place for _, place in placed) + 1
+        for twin, own in zip(twins, restamped, strict=True):
+            theirs = list(islice(_shared(twin, index), needed))
+            own += (_restamped(line, place, seqs, theirs) for line, place in placed)
+    return restamped
+
+
+def _restamped(line: Line, place: int, leaders_seqs: list[int], stamps_of_the_twin: list[tuple[int, int]]) -> Line:
+    if not 0 <= place < len(stamps_of_the_twin):
+        return line
+    time, seq = stamps_of_the_twin[place]
+    return Line(time, seq + line.seq - leaders_seqs[place], line.event, line.fields)
 
 
 def _shared(trace: PackedTrace, index: int) -> Iterator[tuple[int, int]]:

@@ -14,6 +14,7 @@ MAX_RUN = 1024  # ids of one range, so that a short line cannot stand for gigaby
 GZIP = 16 + zlib.MAX_WBITS
 ORIGIN = re.compile(r" at=\S+(?: stack=\d+)?")  # it packs better at the start of the fields
 EPOCH = datetime(1970, 1, 1)
+_JSON = json.JSONDecoder()
 
 
 class Line(NamedTuple):
@@ -120,7 +121,7 @@ def _numbers(text: str) -> list[int]:
     """Reading them as JSON saves a tenth of a long trace's time."""
     if text.encode().translate(None, b"0123456789,-"):
         raise ValueError("no list of ids")
-    numbers: list[int] = json.loads(f"[{text}]")
+    numbers: list[int] = _JSON.raw_decode(f"[{text}]")[0]
     return numbers
 
 

@@ -6,6 +6,7 @@ call a fault, that is noted, and the call is applied all the same.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import NamedTuple
 
 from ..model.pools import KV, MAMBA, InTree
@@ -49,6 +50,8 @@ class Mover:
 
     def _owned(self, pool: str, ids: Sequence[int]) -> list[int]:
         owner, cached = self.ledger.accounts[pool].owner, self.ledger.cached(pool)
+        if owner.keys().isdisjoint(ids) and cached.keys().isdisjoint(ids):  # as nearly always, and twice as fast
+            return []
         return [id_ for id_ in ids if id_ in owner or id_ in cached]
 
     def _draw(self, op: Op) -> None:
@@ -165,7 +168,7 @@ class Mover:
         self._ensure_node(call)
         if pages := call.ids:
             owner = ledger.accounts[KV.name].owner
-            unowned = list(dict.fromkeys(page for page in pages if page not in owner))
+            unowned = list(dict.fromkeys(filterfalse(owner.__contains__, pages)))
             drawn_unseen = bool(unowned) and not ledger.whole
             if unowned and ledger.whole:
                 self.note(Fault(Breach.CACHED_UNOWNED, KV.name, unowned, [call.rid], call.row))
