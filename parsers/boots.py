@@ -1,14 +1,16 @@
 """Joins the runs of files and processes into boots of one server, and gives every rank its final name."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from datetime import datetime, timedelta
+from functools import cache
 
 import polars as pl
 
 from .errors import InputError
 from .formats.columns import MAIN
 from .frames import with_series
-from .runs import Run, find_runs
+from .runs import Run, Stream, find_runs
 
 MAX_RANKS = 4096
 MAX_RANK_INDEX = 65535
@@ -52,31 +54,53 @@ def _name_ranks(labels: pl.Series, run_numbers: pl.Series, runs: list[Run], boot
             return f"{label} @{run.stream.origin.replace(', ', ',').replace(' ', ',')}"
         return label
 
-    codes: dict[str, int] = {}
-    coded = pl.Series(dtype=pl.UInt32).extend_constant(None, len(labels))
-    lines = pl.DataFrame({"run": run_numbers, "label": labels}).with_row_index("row")
-    for (number, label), own_lines in lines.partition_by("run", "label", as_dict=True).items():
-        if final := name(runs[number], label):
-            coded.scatter(own_lines["row"], codes.setdefault(final, len(codes)))
-    return pl.Series(list(codes), dtype=pl.Categorical).gather(coded)
+    lines = pl.DataFrame({"run": run_numbers, "label": labels})
+    pairs = lines.unique()
+    names = pl.Series([name(runs[number], label) for number, label in pairs.iter_rows()], dtype=pl.Categorical)
+    named = pairs.with_columns(name=names)
+    return lines.join(named, on=lines.columns, how="left", nulls_equal=True, maintain_order="left")["name"]
 
 
 def _join(runs: list[Run]) -> list[list[Run]]:
     """Runs join only where one server is the sole explanation: joining strangers would invent a divergence."""
     boots: list[list[Run]] = []
-    twin_traces = {run.number for run in runs if run.traced and _has_twin(run, runs)}
+    has_twin = cache(lambda run: _has_twin(run, runs))
+    twin_traces = {run.number for run in runs if run.traced and has_twin(run)}
+    timetable = _Timetable()
     # Where two servers were traced at once, the ranks that both have come first and found a boot each.
     for run in sorted(runs, key=lambda run: (not run.ranks, run.number not in twin_traces, _by_start(run))):
-        homes = [boot for boot in boots if _belongs(run, boot, runs)]
+        homes = [boot for boot in timetable.near(run) if _belongs(run, boot, has_twin)]
         if run.traced and any(member.number in twin_traces for boot in homes for member in (run, *boot)):
             homes = _of_the_same_server(run, homes)
         if len(homes) > 1:
             homes = [boot for boot in homes if any(run.overlaps(other, timedelta()) for other in boot)]
-        if len(homes) == 1:
-            homes[0].append(run)
-        else:
-            boots.append([run])
+        if len(homes) != 1:
+            homes = [[]]
+            boots += homes
+        homes[0].append(run)
+        timetable.enter(run, homes[0])
     return sorted(boots, key=lambda boot: min(map(_by_start, boot)))
+
+
+class _Timetable:
+    """Spares a run the boots that it cannot join: those of its own stream, and those of another time."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Stream, list[tuple[datetime, datetime, list[Run]]]] = defaultdict(list)
+
+    def enter(self, run: Run, boot: list[Run]) -> None:
+        self._entries[run.stream].append((*self._reach(run), boot))
+
+    def near(self, run: Run) -> list[list[Run]]:
+        start, end = run.start or datetime.min, run.end or datetime.max
+        others = (entry for stream, own in self._entries.items() if stream != run.stream for entry in own)
+        return list({id(boot): boot for first, last, boot in others if first <= end and start <= last}.values())
+
+    @staticmethod
+    def _reach(run: Run) -> tuple[datetime, datetime]:
+        if run.start and run.end and datetime.min + STARTUP_GAP < run.start and run.end < datetime.max - STARTUP_GAP:
+            return run.start - STARTUP_GAP, run.end + STARTUP_GAP
+        return datetime.min, datetime.max
 
 
 def _of_the_same_server(trace: Run, homes: list[list[Run]]) -> list[list[Run]]:
@@ -94,7 +118,7 @@ def _by_start(run: Run) -> tuple[datetime, int]:
     return run.start or datetime.min, run.number
 
 
-def _belongs(run: Run, boot: list[Run], runs: list[Run]) -> bool:
+def _belongs(run: Run, boot: list[Run], has_twin: Callable[[Run], bool]) -> bool:
     follows_a_restart = any(run.stream == other.stream for other in boot)
     has_another_role = any(run.role and other.role and run.role != other.role for other in boot)
     is_of_another_server = any(run.server and other.server and run.server != other.server for other in boot)
@@ -106,7 +130,7 @@ def _belongs(run: Run, boot: list[Run], runs: list[Run]) -> bool:
         return False
     if same_ranks := [other for other in boot if other.traced == run.traced and other.ranks & run.ranks]:
         return _continues(run, same_ranks)
-    if not run.traced and any(_has_twin(member, runs) for member in (run, *boot)):
+    if not run.traced and any(map(has_twin, (run, *boot))):
         return False
     if _started_too_late(run, boot):
         return False

@@ -46,8 +46,8 @@ class Extractor:
         self._any_marker = native(f"^(?:{markers})")
         self._format_numbers: dict[str, int | None] = {}
 
-    def extract(self, lines: pl.DataFrame, cut_line: int | None = None) -> pl.DataFrame:
-        """One row for each line, in order. `cut_line` is the number of a line that has no line end."""
+    def extract(self, lines: pl.DataFrame, cut_lines: Sequence[int] = ()) -> pl.DataFrame:
+        """One row for each line, in order. `cut_lines` are the numbers of lines that have no line end."""
         lines = lines.with_row_index("row").with_columns(
             text.str.strip_chars_end(), time=parse_stamps(lines["stamp"]), rank=_ranks(lines["tags"])
         )
@@ -56,9 +56,10 @@ class Extractor:
         markers = lines["body"].str.extract(self._any_marker, 0)
         numbers = {marker: self._format_number(marker) for marker in markers.unique().drop_nulls()}
         lines = lines.with_columns(marker=markers.replace_strict(numbers, default=None, return_dtype=pl.Int32))
+        is_cut = pl.col("line").is_in(cut_lines) if cut_lines else None
         parts = []
         for (number,), part in self._with_markers_in_mid_line(lines).partition_by("marker", as_dict=True).items():
-            events = _unparsed(part, cut_line) if number is None else _parsed(part, self.formats[number], cut_line)
+            events = _unparsed(part, is_cut) if number is None else _parsed(part, self.formats[number], is_cut)
             parts.append(_for_keeping(events))
         return pl.concat(parts, how="diagonal").sort("row").drop("row")
 
@@ -99,21 +100,21 @@ def _with_body(lines: pl.DataFrame) -> pl.DataFrame:
     return lines.with_columns(error=error.cast(pl.Categorical), body=body)
 
 
-def _parsed(lines: pl.DataFrame, form: Format, cut_line: int | None) -> pl.DataFrame:
+def _parsed(lines: pl.DataFrame, form: Format, is_cut: pl.Expr | None) -> pl.DataFrame:
     events = read_fields(lines, form)
     parsed = pl.col("parsed")
     kind = pl.when(parsed).then(pl.lit(form.kind)).otherwise(pl.lit(Kind.MALFORMED))
-    if cut_line is not None:
+    if is_cut is not None:
         shows_it_is_whole = pl.lit(False) if form.whole is None else parsed & text.str.contains(native(form.whole))
-        kind = pl.when((pl.col("line") != cut_line) | shows_it_is_whole).then(kind).otherwise(_unparsed_kind(events))
+        kind = pl.when(~is_cut | shows_it_is_whole).then(kind).otherwise(_unparsed_kind(events))
     return events.with_columns(kind=kind.cast(pl.Categorical), bare=pl.lit(form.bare)).drop("parsed")
 
 
-def _unparsed(lines: pl.DataFrame, cut_line: int | None) -> pl.DataFrame:
+def _unparsed(lines: pl.DataFrame, is_cut: pl.Expr | None) -> pl.DataFrame:
     """Any of these may turn out to be last words, except the fork's probes and a line that the log ends inside."""
-    is_cut = (pl.col("line") == (cut_line or 0)) & (prefixed | text.str.contains(native(BEGINS_A_PREFIX)))
+    is_a_stump = pl.lit(False) if is_cut is None else is_cut & (prefixed | text.str.contains(native(BEGINS_A_PREFIX)))
     is_alarming = text.str.head(HEADLINE).str.contains(native(ALARMING))
-    is_harmless = (is_cut | text.str.contains(native(FORK_PROBE))) & ~is_alarming
+    is_harmless = (is_a_stump | text.str.contains(native(FORK_PROBE))) & ~is_alarming
     kind = pl.when(_is_error(lines) | is_harmless).then(_unparsed_kind(lines)).otherwise(pl.lit(Kind.LAST_WORDS))
     return lines.with_columns(kind=kind.cast(pl.Categorical), bare=pl.lit(True))
 

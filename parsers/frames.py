@@ -1,4 +1,4 @@
-"""Two operations on a large table that would otherwise copy all its columns. They save a trace 15% of its memory."""
+"""Operations on a large table that would otherwise copy all its columns. They save a trace 15% of its memory."""
 
 from itertools import accumulate, pairwise
 
@@ -32,3 +32,9 @@ def take(frame: pl.DataFrame, rows: pl.Series) -> pl.DataFrame:
             first, last = rows[start], rows[end - 1]
             taken.append(frame.slice(first, last - first + 1)[rows.slice(start, end - start) - first])
     return pl.concat(taken, rechunk=True)
+
+
+def slices_by(frame: pl.DataFrame, numbers: pl.Series, count: int) -> list[pl.DataFrame]:
+    """The rows of each number from 0 up to `count`. `numbers` has one for each row, and never falls."""
+    starts = numbers.search_sorted(pl.Series(range(count + 1), dtype=numbers.dtype), side="left")
+    return [frame.slice(start, end - start) for start, end in pairwise(starts)]

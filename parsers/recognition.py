@@ -39,6 +39,11 @@ def first_death(events: pl.DataFrame) -> int | None:
 
 
 def _has_its_own_line(events: pl.DataFrame) -> bool:
+    return bool(has_tags_or_an_event(events).any() or events["text"].str.contains(OWN_WORDS).any())
+
+
+def has_tags_or_an_event(events: pl.DataFrame) -> pl.Series:
+    """For each line. One such line makes its file SGLang's."""
     has_tags = pl.col("rank") != ""
     is_anothers_frame = is_kind(Kind.FRAME, Kind.DUMP_FRAME, Kind.NATIVE_FRAME) & ~text.str.contains(
         "/srt/", literal=True
@@ -46,9 +51,7 @@ def _has_its_own_line(events: pl.DataFrame) -> bool:
     is_any_web_servers = (is_kind(Kind.STAGE, Kind.UNHEALTHY) & text.str.contains("^INFO: ")).fill_null(False)
     is_an_event = ~(is_kind(*ANY_PROGRAM_PRINTS) | is_anothers_frame | is_any_web_servers)
     is_the_launchers = (is_kind(Kind.DEATH) & one_of("name", [Death.REFUSED])) if "name" in events else pl.lit(False)
-    if events.select((has_tags | is_an_event | is_the_launchers).any()).item():
-        return True
-    return bool(events["text"].str.contains(OWN_WORDS).any())
+    return events.select(has_tags | is_an_event | is_the_launchers).to_series()
 
 
 def _names_another_program(excerpt: str) -> bool:

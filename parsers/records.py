@@ -5,7 +5,7 @@ from itertools import count, islice, takewhile
 
 import polars as pl
 
-from .formats.columns import FIELDS
+from .formats.columns import FIELDS, LOG
 from .formats.kinds import SCAFFOLDING, UNPARSED, Kind, is_kind
 from .quoting.unknown import harmless
 from .stacks import HEADERS, Line, give_dumps_to_openers, untangle
@@ -25,21 +25,27 @@ class Record:
     pools: set[str | None]  # for which it has a row
 
 
-def attach(events: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
-    """The events with their records put together, and whether tracebacks interleaved."""
+def attach(events: pl.DataFrame) -> tuple[pl.DataFrame, set[int]]:
+    """The events with their records put together, and the logs in which tracebacks interleaved.
+
+    The logs must be alike in whether all, some or none of their lines have a prefix.
+    """
     if events["prefixed"].all():
-        return events, False
+        return events, set()
     events = _prepare(events)
     in_records = events.with_row_index("position").filter(
         (~prefixed & bare & ~is_kind(*UNPARSED)) | is_kind(*HEADERS, *OPENERS, Kind.STACK_DUMP)
     )
     lines: list[Line] = []
-    interleaved = False
-    for process in in_records.select("origin", *Line.__match_args__).partition_by("origin", include_key=False):
-        own = [Line(*values) for values in process.iter_rows()]
+    interleaved = set()
+    for (log, _), process in (
+        in_records.select(LOG, "origin", *Line.__match_args__).rows_by_key([LOG, "origin"]).items()
+    ):
+        own = [Line(*values) for values in process]
         for tangle in untangle(own):
             tangle.give_errors_to_headers()
-            interleaved |= tangle.is_ambiguous
+            if tangle.is_ambiguous:
+                interleaved.add(log)
         give_dumps_to_openers(own)
         _give_rows_to_openers(own)
         lines += [line for line in own if line.kind not in SCAFFOLDING]
@@ -54,7 +60,13 @@ def _prepare(events: pl.DataFrame) -> pl.DataFrame:
     else:
         events = events.with_columns(rank=pl.when(~bare).then(pl.lit("")).cast(pl.Categorical))
     absent = [pl.lit(None, FIELDS[name]).alias(name) for name in READ if name not in events]
-    return events.with_columns(*absent, time=pl.when(prefixed).then("time").otherwise(pl.col("time").forward_fill()))
+    return events.with_columns(*absent, time=pl.when(prefixed).then("time").otherwise(_time_of_the_line_before()))
+
+
+def _time_of_the_line_before() -> pl.Expr:
+    time, log = pl.col("time"), pl.col(LOG)
+    is_of_this_log = pl.when(time.is_not_null()).then(log).forward_fill() == log
+    return pl.when(is_of_this_log).then(time.forward_fill())
 
 
 def _write_back(events: pl.DataFrame, lines: list[Line]) -> pl.DataFrame:
@@ -80,12 +92,13 @@ def _with_further_lines(events: pl.DataFrame) -> pl.DataFrame:
     if not events["error"].count():
         return events
     is_adjacent = (pl.col("line").diff() == 1) & (pl.col("origin") == pl.col("origin").shift())
+    is_adjacent &= pl.col(LOG).diff() == 0
     is_another_programs = text.str.contains(r"^\[.+\] |^[IWEF]\d{4} ")
     continues = events.select(~prefixed & is_kind(Kind.LAST_WORDS) & is_adjacent & ~is_another_programs).to_series()
-    more = {}
+    more, texts = {}, events["text"]
     for row in (events["error"].is_not_null() & continues.shift(-1)).arg_true():
         further = takewhile(lambda later: later < events.height and continues[later], count(row + 1))
-        more[row] = "\n".join(harmless(events["text"][later]) for later in islice(further, FURTHER_LINES))
+        more[row] = "\n".join(harmless(texts[later]) for later in islice(further, FURTHER_LINES))
     return events.with_columns(more=events["text"].clear(events.height).scatter(list(more), list(more.values())))
 
 

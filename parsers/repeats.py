@@ -4,8 +4,11 @@ A server can print one line twice within a second, so equal text alone shows not
 recur, and the lines around it are then dropped with it as far as they repeat too.
 """
 
+from collections import Counter
+
 import polars as pl
 
+from .formats.columns import LOG
 from .formats.kinds import BOOT_LINES, TRACE_KINDS, UNPARSED, Kind, is_kind
 
 # A counter in the line tells it from any other.
@@ -15,20 +18,24 @@ RARE = (Kind.STATION, Kind.RESIDENTS, Kind.EXCEPTION, Kind.CONSENSUS, Kind.TREE_
 row, time = pl.col("row"), pl.col("time")
 
 
-def fingerprints(events: pl.DataFrame) -> pl.DataFrame:
-    """Of each line that is kept wherever it stands."""
-    lines = events.select("file", "origin", "rank", "kind", "time", "text").with_row_index("row")
-    mark = pl.struct("origin", "rank", "time", "text").hash()
+def fingerprints(events: pl.DataFrame, *apart: str) -> pl.DataFrame:
+    """Of each line that is kept wherever it stands. Lines that differ in the columns `apart` are different lines."""
+    lines = events.select(*apart, "file", "origin", "rank", "kind", "time", "text").with_row_index("row")
+    mark = pl.struct(*apart, "origin", "rank", "time", "text").hash()
     return lines.filter(~is_kind(*UNPARSED)).with_columns(mark=mark).drop("text")
 
 
-def drop_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, int]:
-    """The events of one log, and how many were dropped."""
-    is_trace = "seq" in events and events["kind"][0] in TRACE_KINDS
-    repeats = _of_a_trace(events) if is_trace else _of_a_log(events)
+def drop_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, Counter[int]]:
+    """The events of logs, or of one trace; and how many of each log were dropped."""
+    repeats = _of_a_trace(events) if is_a_trace(events) else _of_logs(events)
     if repeats.is_empty():
-        return events, 0
-    return events.filter(~pl.int_range(pl.len(), dtype=pl.UInt32).is_in(repeats.implode())), len(repeats)
+        return events, Counter()
+    kept = events.filter(~pl.int_range(pl.len(), dtype=pl.UInt32).is_in(repeats.implode()))
+    return kept, Counter(events[LOG].gather(repeats))
+
+
+def is_a_trace(events: pl.DataFrame) -> bool:
+    return "seq" in events and events["kind"][0] in TRACE_KINDS
 
 
 def _of_a_trace(events: pl.DataFrame) -> pl.Series:
@@ -39,11 +46,12 @@ def _of_a_trace(events: pl.DataFrame) -> pl.Series:
     return events.select(is_repeat).to_series().arg_true()
 
 
-def _of_a_log(events: pl.DataFrame) -> pl.Series:
-    lines = fingerprints(events)
+def _of_logs(events: pl.DataFrame) -> pl.Series:
+    lines = fingerprints(events, LOG)
     anchors = _anchors(lines)
-    if anchors.is_empty() or _has_namesakes(lines):
+    if anchors.is_empty():
         return pl.Series(dtype=pl.UInt32)
+    anchors = anchors.filter(~pl.col(LOG).is_in(_logs_with_namesakes(lines).implode())).drop(LOG)
     marks = lines["mark"].to_list()
     repeats: set[int] = set()
     for place, distance, is_sure in anchors.iter_rows():
@@ -51,7 +59,7 @@ def _of_a_log(events: pl.DataFrame) -> pl.Series:
             run = _repeated_run(marks, place, distance)
             if is_sure or len(run) >= distance:
                 repeats.update(run)
-    return lines["row"].gather(sorted(repeats))
+    return lines["row"].gather(pl.Series(sorted(repeats), dtype=pl.UInt32))
 
 
 def _anchors(lines: pl.DataFrame) -> pl.DataFrame:
@@ -60,24 +68,23 @@ def _anchors(lines: pl.DataFrame) -> pl.DataFrame:
     is_new = lines["mark"].is_first_distinct()
     if is_new.all():
         return lines.clear()
-    clock_fell = (time < time.cum_max()).over("origin", "rank").fill_null(False)
+    clock_fell = (time < time.cum_max()).over(LOG, "origin", "rank").fill_null(False)
     begins_a_file = (pl.col("file") != pl.col("file").shift()).fill_null(False)
     is_sure = (is_kind(*NUMBERED) & time.is_not_null()) | clock_fell
     lines = lines.with_row_index("place").with_columns(is_sure=is_sure, begins_a_file=begins_a_file)
     recurring = lines.filter(pl.col("mark").is_duplicated()).with_columns(distance=place.diff().over("mark"))
     is_an_anchor = pl.col("is_sure") | pl.col("begins_a_file") | (is_kind(*RARE) & time.is_not_null())
-    return recurring.filter(is_an_anchor).drop_nulls("distance").select("place", "distance", "is_sure")
+    return recurring.filter(is_an_anchor).drop_nulls("distance").select(LOG, "place", "distance", "is_sure")
 
 
-def _has_namesakes(lines: pl.DataFrame) -> bool:
-    """Whether several processes print under one label: then most numbered lines recur, while other lines do not."""
-    numbered, marks = lines.filter(is_kind(*NUMBERED))["mark"], lines["mark"]
-    most_recur = len(numbered) > 2 and (~numbered.is_first_distinct()).sum() * 3 > len(numbered)
-    if not most_recur:
-        return False
-    is_doubled = (marks == marks.shift()).sum() * 2 >= len(marks)  # as by a logger with two handlers
-    is_resent = (lines["time"].diff().dt.total_seconds() < -1).any() or lines["file"].n_unique() > 1
-    return not (is_doubled or is_resent)
+def _logs_with_namesakes(lines: pl.DataFrame) -> pl.Series:
+    """Where several processes print under one label, most numbered lines recur, while other lines do not."""
+    marks = pl.col("mark")
+    numbered = marks.filter(is_kind(*NUMBERED))
+    most_recur = (numbered.len() > 2) & ((numbered.len() - numbered.n_unique()) * 3 > numbered.len())
+    is_doubled = (marks == marks.shift()).sum() * 2 >= pl.len()  # as by a logger with two handlers
+    is_resent = (time.diff().dt.total_seconds() < -1).any() | (pl.col("file").n_unique() > 1)
+    return lines.group_by(LOG).agg(has_them=most_recur & ~is_doubled & ~is_resent).filter("has_them")[LOG]
 
 
 def _repeated_run(marks: list[int], place: int, distance: int) -> range:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import polars as pl
 
@@ -19,6 +20,13 @@ NUMBER_INSIDE = r"(\.\d{1,3})(\.log)(?=$|\.[a-z0-9]+$)"  # boot.1.log
 ROTATED_NAME = r"(?P<log>.*?)(?:\.(?P<age>\d{1,3})|[.-](?P<date>\d{4}-?\d\d-?\d\d[\d_T:-]*))?(?:\.(?:gz|zst|xz|bz2))?"
 BLUR = timedelta(seconds=2)  # by which the stamps of several processes may be out of order
 MIN_OVERLAP = 3  # events that show two files of any names to be of one log
+
+
+class Span(NamedTuple):
+    """The times of a file's first and last line that has one."""
+
+    first: datetime
+    last: datetime
 
 
 @dataclass(eq=False)
@@ -39,8 +47,9 @@ class Piece:
         return int(self.name["age"] or 0)
 
     @cached_property
-    def times(self) -> pl.Series:
-        return pl.Series(dtype=pl.Datetime) if self.events is None else self.events["time"].drop_nulls()
+    def span(self) -> Span | None:
+        times = pl.Series() if self.events is None else self.events["time"].drop_nulls()
+        return Span(times[0], times[-1]) if len(times) else None
 
     @cached_property
     def marks(self) -> list[int]:
@@ -49,14 +58,14 @@ class Piece:
 
     def overlap_with(self, later: "Piece") -> int:
         """How many of its last events the later file begins with."""
-        if not later.marks:
+        if not later.marks or later.marks[0] not in self.marks:
             return 0
         starts = (start for start, mark in enumerate(self.marks) if mark == later.marks[0])
         lengths = (len(self.marks) - start for start in starts)
         return next((length for length in lengths if self.marks[-length:] == later.marks[:length]), 0)
 
     def ends_before(self, later: "Piece") -> bool:
-        return self.times.is_empty() or later.times.is_empty() or self.times[-1] - BLUR <= later.times[0]
+        return not (self.span and later.span) or self.span.last - BLUR <= later.span.first
 
 
 def rotations(pieces: list[Piece]) -> list[list[Piece]]:
@@ -71,7 +80,7 @@ def rotations(pieces: list[Piece]) -> list[list[Piece]]:
 def _by_name(family: list[Piece]) -> list[list[Piece]]:
     """Nodes' logs are numbered too, so the names count only where one file takes up where the other ends."""
     family = sorted(family, key=lambda piece: (-piece.age, piece.name["date"] is None, piece.name["date"] or ""))
-    starts = [piece.times[0] for piece in family if len(piece.times)] if len(family) > 1 else []
+    starts = [piece.span.first for piece in family if piece.span] if len(family) > 1 else []
     if starts != sorted(starts) and starts == sorted(starts, reverse=True):  # the numbers count up with time
         family.reverse()
     logs = [family[:1]]
@@ -85,7 +94,7 @@ def _by_name(family: list[Piece]) -> list[list[Piece]]:
 
 def _joined_by_overlap(logs: list[list[Piece]]) -> list[list[Piece]]:
     joined: list[list[Piece]] = []
-    for log in sorted(logs, key=lambda log: log[0].times[0] if len(log[0].times) else datetime.min):
+    for log in sorted(logs, key=lambda log: log[0].span.first if log[0].span else datetime.min):
         first = log[0]
         candidates = (earlier for earlier in joined if _begins_inside(first, earlier[-1]))
         if earlier := next((earlier for earlier in candidates if earlier[-1].overlap_with(first) >= MIN_OVERLAP), None):
@@ -96,10 +105,10 @@ def _joined_by_overlap(logs: list[list[Piece]]) -> list[list[Piece]]:
 
 
 def _begins_inside(later: Piece, earlier: Piece) -> bool:
-    return len(later.times) > 0 and len(earlier.times) > 0 and earlier.times[0] < later.times[0] <= earlier.times[-1]
+    return bool(later.span and earlier.span and earlier.span.first < later.span.first <= earlier.span.last)
 
 
-def join(log: list[Piece]) -> pl.DataFrame | None:
+def join(log: list[Piece]) -> pl.DataFrame:
     """The log's lines, with a mark wherever the numbers show that a file is missing."""
     parts = []
     for index, piece in enumerate(log):
@@ -109,9 +118,11 @@ def join(log: list[Piece]) -> pl.DataFrame | None:
             parts.append(_mark(piece.events, f"a rotated file is missing before {piece.scan.source.name}"))
         parts.append(piece.events)
     if not parts:
-        return None
-    newest = log[-1].scan.source.name if len(log) > 1 else None
-    return pl.concat(parts, how="diagonal").with_columns(pl.lit(newest, pl.Categorical).alias(ROTATION_OF))
+        return pl.DataFrame()
+    if len(log) == 1:
+        return parts[0]
+    newest = pl.lit(log[-1].scan.source.name, pl.Categorical)
+    return pl.concat(parts, how="diagonal").with_columns(newest.alias(ROTATION_OF))
 
 
 def _skips_a_file(earlier: Piece, later: Piece) -> bool:

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -15,16 +14,16 @@ RISING_COUNTERS = {Kind.EXTENT: "n", Kind.ADMIT: "fwd_ct"}
 ROLE_SUFFIXES = {"P": "prefill", "D": "decode"}  # as in boot.P.log
 LAUNCHER = r"runpy|launch_server\.py$|^sglang$"  # the outermost frame's file
 KEYS = ("origin", "rank", "kind", "time", "n", "fwd_ct", "index", "name", "key", "value")
-rank, row, time = pl.col("rank"), pl.col("row"), pl.col("time")
+process, rank, row, time = (pl.col(name) for name in ("process", "rank", "row", "time"))
 
 
 class Stream(NamedTuple):
     file: str  # of a rotated log, the newest
     origin: str  # the process or host that a wrapper names
-    part: int  # of a file that `cat` made of several
+    first_row: int  # which tells apart the files that `cat` made into one
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     stream: Stream
     number: int
@@ -49,24 +48,35 @@ class Run:
 
 
 class Contradiction(NamedTuple):
-    """A row that cannot be of the same boot as an earlier one."""
+    """A row that cannot be of the same boot as an earlier one of its stream."""
 
     row: int
     earlier: int
+    stream: int
 
 
 def find_runs(events: pl.DataFrame) -> tuple[list[Run], pl.Series]:
-    """The runs, and the number of each event's run."""
-    keys = events.select(*KEYS, file=pl.coalesce(ROTATION_OF, "file"), ends_a_launch=_ends_a_launch())
-    keys = keys.with_row_index("row")
-    numbers = pl.zeros(events.height, pl.UInt32, eager=True)
-    runs: list[Run] = []
-    for (file, origin), process in keys.partition_by("file", "origin", as_dict=True).items():
-        for part, (lines, restarts) in enumerate(_parts(process)):
-            run = pl.Series(restarts, dtype=pl.UInt32).search_sorted(lines["row"], side="right") + len(runs)
-            numbers.scatter(lines["row"], run)
-            runs += _describe(lines.with_columns(run=run), Stream(file, origin, part))
-    return runs, numbers
+    """The runs, and the number of each event's run. A `process` or a `stream` is known by its first row."""
+    lines = events.select(*KEYS, file=pl.coalesce(ROTATION_OF, "file"), ends_a_launch=_ends_a_launch())
+    lines = lines.with_row_index("row").with_columns(process=row.min().over("file", "origin"))
+    lines = lines.with_columns(stream=process)
+    restarts = _restarts(lines)
+    # Files that `cat` has joined matter only where there are restarts.
+    restarted = lines.filter(process.is_in(lines["process"].gather(restarts).implode()))
+    if seams := [seam for own in restarted.partition_by("process") for seam in _seams(own)]:
+        lines = lines.with_columns(stream=_latest_of(seams))
+        restarts = _restarts(lines)
+    lines = lines.with_columns(run=_latest_of([*seams, *restarts]))
+    summary = _summary(lines).sort("process", "run")
+    runs = [_described(number, facts) for number, facts in enumerate(summary.iter_rows(named=True))]
+    return runs, lines["run"].replace_strict(summary["run"], range(len(runs)), return_dtype=pl.UInt32)
+
+
+def _latest_of(rows: list[int]) -> pl.Expr:
+    """For each line the last of these rows in its process up to it, or else the process's first."""
+    if not rows:
+        return process
+    return pl.when(row.is_in(rows)).then(row).forward_fill().over(process).fill_null(process)
 
 
 def _ends_a_launch() -> pl.Expr:
@@ -76,17 +86,8 @@ def _ends_a_launch() -> pl.Expr:
     return (is_uncaught | (is_kind(Kind.DEATH) & (pl.col("name") == Death.REFUSED))).fill_null(False)
 
 
-def _parts(lines: pl.DataFrame) -> list[tuple[pl.DataFrame, list[int]]]:
-    """The files that `cat` may have joined, each with its restarts. It matters only where there are restarts."""
-    restarts = _restarts(lines)
-    if not restarts:
-        return [(lines, restarts)]
-    parts = [lines.slice(start, end - start) for start, end in pairwise([0, *_seams(lines), lines.height])]
-    return [(part, _restarts(part)) for part in parts]
-
-
 def _seams(lines: pl.DataFrame) -> list[int]:
-    """The positions at which the clock falls back as one set of ranks gives way to another."""
+    """The rows of one process at which the clock falls back as one set of ranks gives way to another."""
     position = pl.col("position")
     lines = lines.with_row_index("position")
     spans = lines.filter(rank != "").group_by("rank").agg(first=position.min(), last=position.max())
@@ -95,7 +96,7 @@ def _seams(lines: pl.DataFrame) -> list[int]:
     for first, last in spans.sort("first").select("first", "last").iter_rows():
         if reached is not None and reached < first:
             between = lines.slice(reached, first - reached + 1)
-            seams += between.filter(time.diff() < timedelta(seconds=-1))["position"].head(1).to_list()
+            seams += between.filter(time.diff() < timedelta(seconds=-1))["row"].head(1).to_list()
         reached = max(last, reached or 0)
     return seams
 
@@ -103,44 +104,50 @@ def _seams(lines: pl.DataFrame) -> list[int]:
 def _restarts(lines: pl.DataFrame) -> list[int]:
     """The rows at which a new boot begins."""
     restarts: list[int] = []
+    latest: dict[int, int] = {}  # by stream
     for sign in sorted([*_late_boot_lines(lines), *_falling_counters(lines)]):
-        is_in_this_boot = not restarts or sign.earlier >= restarts[-1]
+        is_in_this_boot = sign.earlier >= latest.get(sign.stream, 0)
         if is_in_this_boot:
             restarts.append(sign.row)
+            latest[sign.stream] = sign.row
     return restarts
 
 
 def _late_boot_lines(lines: pl.DataFrame) -> list[Contradiction]:
+    if not lines.select(is_kind(*BOOT_LINES).any()).item():
+        return []
     is_after_a_boot = is_kind(*AFTER_BOOT) | pl.col("ends_a_launch")
     served = pl.when(is_after_a_boot).then(row).forward_fill()
     boot_lines = (
         lines.filter(is_kind(*BOOT_LINES) | is_after_a_boot)
-        .select("row", "kind", node="index", anyone_served=served, rank_served=served.over("rank"))
+        .select("row", "stream", "kind", "index", anyones=served.over("stream"), ranks=served.over("stream", "rank"))
         .filter(is_kind(*BOOT_LINES))
     )
     signs = []
-    arguments_of: dict[int, int] = {}  # each node prints its arguments once
-    for at, kind, node, anyone_served, rank_served in boot_lines.iter_rows():
+    arguments_of: dict[tuple[int, int], int] = {}  # each node prints its arguments once
+    for at, stream, kind, node, anyone_served, rank_served in boot_lines.iter_rows():
         earlier = [rank_served]
         if kind == Kind.SERVER_ARGS:
-            earlier = [anyone_served, arguments_of.get(node)]
+            earlier = [anyone_served, arguments_of.get((stream, node))]
             if node is not None:
-                arguments_of[node] = at
-        signs += [Contradiction(at, before) for before in earlier if before is not None]
+                arguments_of[stream, node] = at
+        signs += [Contradiction(at, before, stream) for before in earlier if before is not None]
     return signs
 
 
 def _falling_counters(lines: pl.DataFrame) -> list[Contradiction]:
     signs = []
     for kind, counter in RISING_COUNTERS.items():
-        steps = lines.filter(is_kind(kind)).select("row", "rank", counter)
-        falls = steps.with_columns(earlier=row.shift().over("rank")).filter(pl.col(counter).diff().over("rank") < 0)
-        signs += [Contradiction(*rows) for rows in falls.select("row", "earlier").iter_rows()]
+        steps = lines.select("row", "stream", "rank", "kind", counter).filter(is_kind(kind))
+        has_fallen = pl.col(counter).diff().over("stream", "rank") < 0
+        falls = steps.with_columns(earlier=row.shift().over("stream", "rank")).filter(has_fallen)
+        signs += [Contradiction(*rows) for rows in falls.select("row", "earlier", "stream").iter_rows()]
     return signs
 
 
-def _describe(lines: pl.DataFrame, stream: Stream) -> list[Run]:
-    summary = lines.group_by("run").agg(
+def _summary(lines: pl.DataFrame) -> pl.DataFrame:
+    return lines.group_by("run").agg(
+        pl.col("process", "stream", "file", "origin").first(),
         ranks=rank.unique().drop_nulls().cast(pl.String),
         start=time.min(),
         end=time.max(),
@@ -150,22 +157,22 @@ def _describe(lines: pl.DataFrame, stream: Stream) -> list[Run]:
         server=pl.col("key").filter(is_kind(Kind.TRACE_BEGIN)).first(),
         kinds=pl.col("kind").unique().cast(pl.String),
     )
-    return [
-        Run(
-            stream=stream,
-            number=number,
-            ranks=set(ranks) - {""},
-            start=start,
-            end=end,
-            began_serving=began_serving,
-            role=role or _role_in_name(stream.file),
-            traced=any(kind in TRACE_KINDS for kind in kinds),
-            booted=any(kind in BOOT_LINES for kind in kinds),
-            first_batch=first_batch,
-            server=server,
-        )
-        for number, ranks, start, end, began_serving, role, first_batch, server, kinds in summary.sort("run").rows()
-    ]
+
+
+def _described(number: int, facts: dict[str, Any]) -> Run:
+    return Run(
+        stream=Stream(facts["file"], facts["origin"], facts["stream"]),
+        number=number,
+        ranks=set(facts["ranks"]) - {""},
+        start=facts["start"],
+        end=facts["end"],
+        began_serving=facts["began_serving"],
+        role=facts["role"] or _role_in_name(facts["file"]),
+        traced=any(kind in TRACE_KINDS for kind in facts["kinds"]),
+        booted=any(kind in BOOT_LINES for kind in facts["kinds"]),
+        first_batch=facts["first_batch"],
+        server=facts["server"],
+    )
 
 
 def _role_in_name(file: str) -> str | None:

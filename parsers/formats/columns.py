@@ -1,6 +1,7 @@
 """The event table's columns."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -26,6 +27,7 @@ BASE: dict[str, Any] = {
     "kind": pl.Categorical,
 }
 ROTATION_OF = "rotation_of"
+LOG = "log"  # while several logs are read as one frame, the number of each row's
 DEATH_ELSEWHERE = "death_elsewhere"  # the name of a note: a file that was skipped tells of a death
 FOLDED = "folded"  # a trace's middle is held as a checkpoint
 UNEXAMINED = "unexamined"  # and something is wrong in there
@@ -54,7 +56,20 @@ def conform(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.with_columns(missing).select(*COLUMNS, pl.exclude(*COLUMNS))
 
 
+class Note(NamedTuple):
+    """About an input as a whole. It travels with the table, so a stored table keeps its blind spots."""
+
+    file: str
+    name: str
+    text: str
+    lines: int | None = None
+
+
+def note_rows(notes: Iterable[Note]) -> pl.DataFrame:
+    rows = [(file, Kind.NOTE.value, name, lines, text) for file, name, text, lines in notes]
+    schema = {column: COLUMNS[column] for column in ("file", "kind", "name", "count", "text")}
+    return pl.DataFrame(rows, schema, orient="row")
+
+
 def note(file: str, name: str, text: str, count: int | None = None) -> pl.DataFrame:
-    """A row about an input as a whole. It travels with the table, so a stored table keeps its blind spots."""
-    row = {"file": file, "kind": Kind.NOTE.value, "name": name, "count": count, "text": text}
-    return pl.DataFrame([row], schema={column: COLUMNS[column] for column in row})
+    return note_rows([Note(file, name, text, count)])

@@ -19,6 +19,7 @@ LAST_LINES = 200  # of a boot, among which its last words are looked for
 LAST_LINES_AMONG = 5000  # a monitor goes on polling a dead server, and its lines are counted apart
 FURTHER_LINES = 5  # of an error's message
 FRAMED = ("row", "line", "origin", "stamp", "tags", "text", "prefixed")
+NO_ROWS = pl.Series(dtype=pl.UInt32)
 raw, text, prefixed = pl.col("raw"), pl.col("text"), pl.col("prefixed")
 
 
@@ -37,21 +38,30 @@ def frame(lines: pl.DataFrame, dialect: Dialect, sieve: Sieve | None = None) -> 
     split = _split_any_prefix if dialect.wrapper or dialect.loose else _split_stock_prefix
     if sieve is None or dialect.trace:
         return split(lines, dialect).drop("row")
-    last_lines = _last_lines(lines["raw"], sieve.restart) if sieve.restart else lines["row"].clear()
+    last_lines = lines.select(_is_a_last_line(sieve.restart)).to_series().arg_true() if sieve.restart else NO_ROWS
     if split is _split_stock_prefix:
         lines = lines.filter(_may_be_of_use(lines["raw"], dialect.prefix_width, sieve.wanted).scatter(last_lines, True))
     may_be_last_words = pl.col("row").is_in(last_lines.implode())
     return split(lines, dialect).filter(_is_of_use(sieve) | may_be_last_words).drop("row")
 
 
-def _last_lines(lines: pl.Series, restart: str) -> pl.Series:
-    """The rows before each place at which a boot may end: a restart, and the end of the chunk."""
-    rows = []
-    for end in [*lines.str.contains(restart, literal=True).arg_true(), len(lines)]:
-        start = max(end - LAST_LINES_AMONG, 0)
-        is_a_poll = lines.slice(start, end - start).str.contains('"GET /', literal=True)
-        rows += [start + own.arg_true().tail(LAST_LINES) for own in (is_a_poll, ~is_a_poll)]
-    return pl.concat(rows).unique()
+def frame_files(lines: pl.DataFrame, files: pl.Series, dialect: Dialect, sieve: Sieve) -> pl.DataFrame:
+    """`frame` for the lines of several whole files. `files` tells them apart, and no file bears on another."""
+    framed = frame(lines, dialect)
+    if dialect.trace:
+        return framed
+    may_be_last_words = _is_a_last_line(sieve.restart, "file") if sieve.restart else pl.lit(False)
+    is_kept = _is_of_use(sieve).over("file") | may_be_last_words
+    return framed.with_columns(lines["raw"], file=files).filter(is_kept).drop("raw", "file")
+
+
+def _is_a_last_line(restart: str, *apart: str) -> pl.Expr:
+    """Whether a boot may end soon after it: at a restart, or with the lines."""
+    boot = raw.str.contains(restart, literal=True).cum_sum().alias("boot")
+    is_a_poll = raw.str.contains('"GET /', literal=True).alias("is_a_poll")
+    lines_left = raw.cum_count(reverse=True)
+    is_near = lines_left.over(*apart, boot) <= LAST_LINES_AMONG
+    return is_near & (lines_left.over(*apart, boot, is_a_poll) <= LAST_LINES)
 
 
 def _is_of_use(sieve: Sieve) -> pl.Expr:

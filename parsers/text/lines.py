@@ -36,9 +36,13 @@ def split_lines(chunk: bytes, dialect: Dialect, starts_record: str) -> tuple[pl.
     lines = _mend(lines, starts_record)
     if is_escaped or b"<" in chunk:
         lines = split_after_bars(lines, dialect)
-    if chunk.rstrip().endswith((b"Killed", b"dumped)")):
+    if ends_in_a_notice(chunk):
         lines = split_before_notices(lines)
     return unglue(lines, dialect, starts_record), count
+
+
+def ends_in_a_notice(chunk: bytes) -> bool:
+    return chunk.rstrip().endswith((b"Killed", b"dumped)"))
 
 
 def _read_lines(chunk: bytes) -> pl.DataFrame:

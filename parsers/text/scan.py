@@ -76,6 +76,7 @@ class Scan:
         while len(head) < SNIFF_BYTES and (chunk := next(chunks, None)):
             head += chunk
         self.excerpt = head.decode() if _is_an_excerpt(head) else None  # the whole text, if it is that short
+        self.whole = head if len(head) < SNIFF_BYTES else None  # likewise; it outlasts the open file
         self.dialect = sniff(head, starts_record)
         self._chunks = rejoin_chunks(chain(split_chunk(head, chunk_bytes), chunks), self.dialect)
 
@@ -85,6 +86,10 @@ class Scan:
         if earlier := [mark for mark in marks if 0 < mark.lines_before < line]:
             self.lines, offset = earlier[-1]
             self._chunks = rejoin_chunks(read_chunks(Source(self.source.path), offset=offset), self.dialect)
+
+    def note_losses(self, chunk: bytes) -> None:
+        if self.dialect.ray and b"x across cluster]" in chunk:
+            self.source.notes["lossy"] = "Ray removed repeated lines; set RAY_DEDUP_LOGS=0"
 
     def map(
         self,
@@ -100,8 +105,7 @@ class Scan:
 
         def run(placed: _Chunk) -> _Done:
             chunk, its_work = placed.data, work_midway if work_midway and placed.is_midway else work
-            if self.dialect.ray and b"x across cluster]" in chunk:
-                self.source.notes["lossy"] = "Ray removed repeated lines; set RAY_DEDUP_LOGS=0"
+            self.note_losses(chunk)
             if may_hold and not may_hold(chunk):
                 return _Done(None, chunk.count(b"\n"), len(chunk))
             lines, count = split_lines(chunk, self.dialect, self.starts_record)

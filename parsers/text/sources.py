@@ -16,7 +16,7 @@ STDIN = "-"
 PARQUET = b"PAR1"
 
 
-@dataclass
+@dataclass(eq=False)
 class Source:
     """One input or one member of a bundle, and what went wrong while it was read."""
 

@@ -33,19 +33,19 @@ def _parse_stock_stamps(stamps: pl.Series) -> pl.Series:
     return stamps.to_frame("stamp").select(time).to_series()
 
 
-def fill_dates(events: pl.DataFrame) -> pl.DataFrame:
-    """A time without a date takes the date of the line before it, or counts days from NO_DATE."""
+def fill_dates(events: pl.DataFrame, log: str) -> pl.DataFrame:
+    """A time without a date takes the date of the line before it in its `log`, or counts days from NO_DATE."""
     time, undated = pl.col("time"), pl.col("undated")
     is_undated = time < NO_DATE + timedelta(days=1)
     if not events.select(is_undated.any()).item():
         return events
-    day = pl.when(~is_undated).then(time.dt.truncate("1d")).forward_fill().backward_fill().fill_null(NO_DATE)
-    on_that_day = day.dt.combine(time.dt.time(), "ms")
+    day = pl.when(~is_undated).then(time.dt.truncate("1d")).forward_fill().backward_fill().over(log)
+    on_that_day = day.fill_null(NO_DATE).dt.combine(time.dt.time(), "ms")
     events = events.with_columns(undated=is_undated, time=pl.when(is_undated).then(on_that_day).otherwise(time))
 
     # A clock that falls by hours has passed midnight. A rank that lags may print from before it once more.
     change = time.forward_fill().diff()
     midnights = (change < -timedelta(hours=12)).cast(pl.Int64) - (change > timedelta(hours=23)).cast(pl.Int64)
-    days = pl.when(undated & undated.shift()).then(midnights).fill_null(0).cum_sum()
+    days = pl.when(undated & undated.shift()).then(midnights).fill_null(0).cum_sum().over(log)
     later = time + pl.duration(days=days, time_unit="ms")
     return events.with_columns(time=pl.when(undated).then(later).otherwise(time)).drop("undated")
