@@ -10,7 +10,6 @@ from kvforensics.parsers.errors import InputError
 from kvforensics.parsers.formats.columns import DEATH_ELSEWHERE, UNEXAMINED
 from kvforensics.parsers.formats.kinds import NOT_EVENTS, SERVING, Kind, is_kind, one_of
 from kvforensics.parsers.formats.signatures import Cause, Manner
-from kvforensics.parsers.frames import take
 from kvforensics.parsers.sorting import ORDERED, SORTED
 
 from .chains import order
@@ -25,6 +24,7 @@ from .merge import MAX_FINDINGS, merge
 from .model.boot import HEALTHY_LAG, Boot, seconds
 from .model.ranks import in_order
 from .model.result import Result, combine
+from .model.table import tables_of
 from .model.wording import counted
 from .reconcile import reconcile
 from .story.server import describe_server
@@ -32,7 +32,6 @@ from .story.telling import tell
 from .witnesses import with_witnesses_heard
 
 LOSSY_NOTES = ("lossy", "filtered", SORTED)  # after which the absence of a line means nothing
-ALL_FILES = ""  # the file of a note about a whole table
 UNKNOWN_ENDING = "Nothing is served after {0.file}:{0.line}, and the log does not show whether the server lived on."
 NOTHING_TO_CHECK = "The log holds no steps to compare and no ledger lines. `kvforensics record` adds them."
 Effect = TypeVar("Effect", Finding, Crash)
@@ -140,17 +139,14 @@ def boot_numbers(events: pl.DataFrame, only: int | str | None) -> list[int]:
 def open_boots(events: pl.DataFrame, only: int | str | None = None) -> list[Boot]:
     lossy_files = set(_notes(events).filter(one_of("name", LOSSY_NOTES))["file"])
     sorted_files = _notes(events).filter(name=SORTED)["file"].to_list()
-    boots = []
-    for number in boot_numbers(events, only):
-        own = take(events, (events["boot"] == number).arg_true())
-        if sorted_files:
-            is_disordered = is_kind(*ORDERED) & one_of("file", sorted_files)
-            own = own.with_columns(
-                kind=pl.when(is_disordered).then(pl.lit(Kind.OTHER, pl.Categorical)).otherwise("kind")
-            )
-        is_lossy = bool(lossy_files) and not lossy_files.isdisjoint([ALL_FILES, *own["file"].unique()])
-        boots.append(Boot(number, own, is_lossy))
-    return boots
+    if sorted_files:
+        is_disordered = is_kind(*ORDERED) & one_of("file", sorted_files)
+        events = events.with_columns(
+            kind=pl.when(is_disordered).then(pl.lit(Kind.OTHER, pl.Categorical)).otherwise("kind")
+        )
+    tables = tables_of(events, boot_numbers(events, only))
+    boots = [Boot(number, table, lossy_files) for table in tables for number in table.places]
+    return sorted(boots, key=lambda boot: boot.number)
 
 
 def _notes(events: pl.DataFrame) -> pl.DataFrame:
@@ -199,14 +195,13 @@ def _coverage(notes: pl.DataFrame, cases: list[Case]) -> Coverage:
 
 def _boot_summary(case: Case, crash: Crash | None) -> BootSummary:
     boot = case.boot
-    start, end = boot.events.select(start=pl.col("time").min(), end=pl.col("time").max()).row(0)
     return BootSummary(
         boot=boot.number,
         verdict=case.verdict,
         files=boot.files,
         ranks=boot.ranks,
-        start=start,
-        end=end,
+        start=boot.start,
+        end=boot.end,
         crash=crash,
         server=describe_server(boot),
         ending=case.end.ending,

@@ -5,6 +5,7 @@
 
 import re
 from enum import auto
+from functools import lru_cache
 from typing import NamedTuple
 
 from .kinds import Word
@@ -59,6 +60,7 @@ POOL_WORDS = {"host": None, "swa": "swa", "window": "swa", "mamba": "mamba"}
 NOT_A_GUARD = r"^(?:Attribute|Name|Type|Key|Import|UnboundLocal)Error"
 
 
+@lru_cache(maxsize=256)  # each boot of a crash loop asks about the same error
 def guard_in(text: str) -> Guard | None:
     if re.match(NOT_A_GUARD, text):
         return None

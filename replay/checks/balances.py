@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import polars as pl
 
-from kvforensics.parsers.events import CensusEvent, PoolEvent, read_as
+from kvforensics.parsers.events import CensusEvent, PoolEvent
 from kvforensics.parsers.formats.kinds import Kind, Name, Occasion, is_kind, one_of
-from kvforensics.parsers.frames import take
 
 from ..crash.failures import first_failure
 from ..crash.service import service_after
 from ..model.boot import Boot, once
 from ..model.pools import POOLS
+from ..model.queries import for_each_boot
 
 ONE_CHECK = timedelta(seconds=30)  # between a census and its message
 MAX_ROWS = 2000  # a server that only warns repeats itself for hours
@@ -67,31 +67,38 @@ class Balances(NamedTuple):
 def balances(boot: Boot) -> Balances:
     if not boot.has(Kind.LEDGER):
         return Balances([], 0)
-    rows = _rows_that_must_balance(boot)
-    skipped = max(rows.height - MAX_ROWS, 0)
-    rows = pl.concat([rows.head(MAX_ROWS // 2), rows.slice(MAX_ROWS // 2 + skipped)])
-    events = read_as(PoolEvent, take(boot.events, rows["row"]))
-    return Balances([_balance(boot, *pair) for pair in zip(events, rows["census"], strict=True)], skipped)
+    last_probes = set(_last_probes(boot))
+    rows = [(row, census) for row, census, must in _rows_of_checks(boot) if must or row in last_probes]
+    skipped = max(len(rows) - MAX_ROWS, 0)
+    census_of = dict(rows[: MAX_ROWS // 2] + rows[MAX_ROWS // 2 + skipped :])
+    events = boot.in_rows(PoolEvent, list(census_of))
+    return Balances([_balance(boot, event, census_of[event.row]) for event in events], skipped)
 
 
-def _rows_that_must_balance(boot: Boot) -> pl.DataFrame:
-    """Each with the row of its check's census, if there is one."""
-    lines = boot.select([Kind.LEDGER, Kind.TREE_CENSUS], "row", "rank", "kind", "time", "site", "name", "total")
+@for_each_boot
+def _rows_of_checks(events: pl.DataFrame) -> pl.DataFrame:
+    """Each with the row of its check's census, and whether it must balance. Of a probe, only each pool's last may."""
+    lines = events.select("boot", "row", "rank", "kind", "time", "site", "name", "total", "pool")
+    lines = lines.filter(is_kind(Kind.LEDGER, Kind.TREE_CENSUS))
     of_census = pl.when(is_kind(Kind.TREE_CENSUS))
     is_stale = (pl.col("time") - of_census.then("time").forward_fill() > ONE_CHECK).fill_null(False)
-    census = pl.when(~is_stale).then(of_census.then("row").forward_fill()).over("rank")
-    return lines.with_columns(census=census).filter(
+    census = pl.when(~is_stale).then(of_census.then("row").forward_fill()).over("boot", "rank")
+    must = ~one_of("site", [Occasion.DUMP, Occasion.PROBE]).fill_null(False)
+    lines = lines.with_columns(census=census, must=must).filter(
         is_kind(Kind.LEDGER),
-        ~one_of("site", [Occasion.DUMP, Occasion.PROBE]).fill_null(False) | pl.col("row").is_in(_last_probes(boot)),
+        must | pl.struct("boot", "rank", "pool", "site").is_last_distinct(),
         ~one_of("name", [Name.CENSUS_DEFERRED, Name.SLACK_ALLOWED]).fill_null(False),
         pl.col("total").is_not_null(),
     )
+    return lines.select("boot", "row", "census", "must")
 
 
 def _last_probes(boot: Boot) -> list[int]:
     """The busy check prints its rows and then raises. So a rank's last rows count where the log ends before that."""
+    if first_failure(boot):
+        return []
     lines = boot.select([Kind.LEDGER], "row", "rank", "pool", "site")
-    if first_failure(boot) or not lines.filter(one_of("site", [Occasion.BUSY])).is_empty():
+    if not lines.filter(one_of("site", [Occasion.BUSY])).is_empty():
         return []
     rows = lines.filter(one_of("site", [Occasion.PROBE])).group_by("rank", "pool").agg(pl.col("row").max())["row"]
     probes = map(boot.event, rows)

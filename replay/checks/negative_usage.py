@@ -9,11 +9,15 @@ from kvforensics.parsers.formats.kinds import Kind
 from ..findings import Finding, FindingKind, Role, Standing
 from ..model.boot import Boot
 from ..model.pools import POOLS, Pool
+from ..model.queries import any_row_where
 from ..model.result import Result, finding
+
+USAGE_COLUMNS = {column for pool in POOLS.values() for column in pool.usage_columns}
+_has_a_negative_line = any_row_where(pl.any_horizontal(pl.col(sorted(USAGE_COLUMNS)) < 0), Kind.PREFILL, Kind.DECODE)
 
 
 def check_negative_usage(boot: Boot) -> Result:
-    if not boot.has(Kind.PREFILL, Kind.DECODE) or boot.has(Kind.KVCACHED):
+    if boot.has(Kind.KVCACHED) or not _has_a_negative_line(boot):
         return Result()
     return Result([found for pool in POOLS.values() if pool.usage_columns for found in _first_on_each_rank(boot, pool)])
 

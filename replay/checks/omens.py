@@ -11,11 +11,17 @@ from kvforensics.parsers.formats.kinds import TRACE_KINDS, Kind, Name, is_kind, 
 from ..crash.failures import was_long_outlived
 from ..crash.service import service_after, until_the_stop
 from ..model.boot import HEALTHY_LAG, Boot, seconds
+from ..model.queries import rows_where
 from ..model.result import Result
 from ..model.rids import may_be_same
 
 AT_REST = (Kind.TRACE_IDLE, Kind.TRACE_BEGIN, Kind.TRACE_POOL, Kind.TRACE_FLUSH, Kind.TRACE_ALIVE, Kind.TRACE_SCOPE)
 MISSED_BEATS = 25.0  # seconds; an idle recorder writes every ten
+
+_named_threads = rows_where(pl.col("name").is_not_null(), Kind.THREAD_DIED)
+_broken_invariants = rows_where(pl.col("count") > 0, Kind.EXTEND_INVARIANT)
+_unreachable = rows_where(one_of("value", [Name.UNREACHABLE]), Kind.PARK)
+_livelock_alarms = rows_where(one_of("name", [Name.LIVELOCK]), Kind.WEDGE)
 
 
 def check_omens(boot: Boot) -> Result:
@@ -24,25 +30,23 @@ def check_omens(boot: Boot) -> Result:
 
 
 def _dead_threads(boot: Boot) -> Iterator[str]:
-    rows = boot.select([Kind.THREAD_DIED], "row", "name").drop_nulls("name")["row"]
-    for thread in map(boot.event, rows.head(1)):
+    for thread in map(boot.event, _named_threads(boot)[:1]):
         if service_after(boot, thread):  # or else its error is among the last words
             yield f"A thread died at {thread.place}. The server lived on without the work that it did."
 
 
 def _batches_off_their_prefix(boot: Boot) -> Iterator[str]:
-    rows = boot.select([Kind.EXTEND_INVARIANT], "row", "count").filter(pl.col("count") > 0)["row"]
-    if rows.is_empty() and boot.has(Kind.EXTENT):
+    rows = _broken_invariants(boot)[:1]
+    if not rows and boot.has(Kind.EXTENT):
         member = pl.element().struct
         is_off = pl.col("reqs").list.eval(member.field("start") != member.field("prefix")).list.any()
-        rows = boot.select([Kind.EXTENT], "row", "reqs").filter(is_off)["row"]
-    for row in rows.head(1):
+        rows = boot.select([Kind.EXTENT], "row", "reqs").filter(is_off)["row"].head(1).to_list()
+    for row in rows:
         yield f"{boot.event(row).place} shows a request that starts off its prefix, so rows are skipped or run twice."
 
 
 def _unreachable_requests(boot: Boot) -> Iterator[str]:
-    rows = boot.select([Kind.PARK], "row", "value").filter(one_of("value", [Name.UNREACHABLE]))["row"]
-    for row in rows.tail(1):
+    for row in _unreachable(boot)[-1:]:
         line = boot.at(AlarmEvent, row)
         if not _is_planned_after(boot, line, line.requests):
             yield f"At {line.place} a follower waits for a request that the first stage cannot find, as in a livelock."
@@ -62,8 +66,7 @@ def _outlived_deaths(boot: Boot) -> Iterator[str]:
 
 def _livelocks(boot: Boot) -> Iterator[str]:
     """Prefills go on in a livelock, so only a decode shows that it is over."""
-    alarms = boot.select([Kind.WEDGE], "row", "name").filter(one_of("name", [Name.LIVELOCK]))["row"]
-    for row in alarms.tail(1):
+    for row in _livelock_alarms(boot)[-1:]:
         if not (boot.rows(Kind.DECODE) > row).any():
             yield f"{boot.event(row).place} reports a livelock, and nothing is decoded after it."
 

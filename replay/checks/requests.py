@@ -9,11 +9,13 @@ from ..findings import PROVEN, SUSPECTED, Finding, FindingKind, Role
 from ..model.boot import Boot
 from ..model.checkpoints import checkpoint_before
 from ..model.lives import GAP, lacks_events, last_retraction, life_of
+from ..model.queries import rows_where
 from ..model.result import Result, finding
 
 WAS: dict[str | None, str] = {How.RETRACT: "was retracted", How.CANCEL: "was told to end"}
 MAX_READ = 128  # lines of either kind
 MAY_BE_PARKED = "Something that the scheduler does not count as work still held it, and might have queued it again."
+_releases_that_raised = rows_where(pl.col("value").is_not_null(), Kind.TRACE_FINISH)
 
 
 def check_lost_requests(boot: Boot) -> Result:
@@ -49,7 +51,7 @@ def _lost(boot: Boot, miss: LifeEvent) -> Finding | None:
 
 def check_second_releases(boot: Boot) -> Result:
     """A second release that raises before it frees anything, so that the ledger sees no id twice."""
-    rows = boot.select([Kind.TRACE_FINISH], "row", "value").drop_nulls("value")["row"].head(MAX_READ)
+    rows = _releases_that_raised(boot)[:MAX_READ]
     return Result([found for row in rows if (found := _second_release(boot, boot.at(LifeEvent, row)))])
 
 

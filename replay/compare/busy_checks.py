@@ -11,6 +11,7 @@ from ..findings import Detail
 from ..model.boot import Boot, Group, once
 from ..model.lag import Pace
 from ..model.pools import KV
+from ..model.queries import any_row_where
 from ..model.ranks import stage_of
 from ..model.result import Result, combine
 from ..model.wording import spell_figures
@@ -19,6 +20,8 @@ from .lineup import Lineup, Measured, line_up_uncounted, offset_by_content
 from .sequences import Sequences, StepSequence, in_printed_order
 
 TERMS = ("available", "evictable", "protected", "session_held", "uncached")
+IS_A_BUSY_CHECK = one_of("site", [Occasion.PROBE]) & (pl.col("pool") == KV.name)
+_has_busy_checks = any_row_where(IS_A_BUSY_CHECK, Kind.LEDGER)
 
 
 def check_busy_checks(boot: Boot) -> Result:
@@ -40,12 +43,11 @@ def compare_busy_checks(group: Group) -> Measured:
 
 def _stages(group: Group) -> list[Sequences]:
     boot = group.boot
-    if boot.lossy or boot.has(Kind.KVCACHED):
+    if boot.lossy or boot.has(Kind.KVCACHED) or not _has_busy_checks(boot):
         return []
     lines = group.only(boot.by_rank([Kind.LEDGER], "time", "site", "pool", *TERMS))
-    is_busy_check = one_of("site", [Occasion.PROBE]) & (pl.col("pool") == KV.name)
     stages: dict[int | None, dict[str, StepSequence]] = defaultdict(dict)
-    for rank, sequence in in_printed_order(lines, *TERMS, where=is_busy_check).items():
+    for rank, sequence in in_printed_order(lines, *TERMS, where=IS_A_BUSY_CHECK).items():
         if len(sequence):
             stages[stage_of(rank)][rank] = sequence
     return list(stages.values())

@@ -27,7 +27,7 @@ def _prefill_lines(boot: Boot) -> dict[str, pl.DataFrame]:
 
 def compare_stock_batches(group: Group) -> Measured:
     boot, pace = group.boot, Pace()
-    lines = group.only(_prefill_lines(boot))
+    lines = group.only(_prefill_lines(boot)) if group.stages > 1 else {}
     lines = {rank: lines[rank] for rank in one_for_each_stage(lines)}
     if len(lines) < 2:
         why = "Of stock TP ranks only the first prints its batches, so they were not compared."

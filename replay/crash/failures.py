@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import polars as pl
 
-from kvforensics.parsers.events import read_as
 from kvforensics.parsers.failure_events import FailureEvent, cause_of
 from kvforensics.parsers.formats.kinds import Kind, Name, is_kind
 from kvforensics.parsers.formats.signatures import GOES_DOWN, OF_A_CLIENT, POINTS_ABOVE, TIMED_OUT, Cause, Manner
 
 from ..model.boot import HEALTHY_LAG, Boot, once, seconds
+from ..model.queries import rows_where
 from ..model.ranks import axes
 from .service import (
     SAME_MOMENT,
@@ -30,6 +30,7 @@ SHORTEST_TIMEOUT = 300  # seconds, by default, of SGLang's watchdog and of torch
 RELAYED_EXIT = -3  # SIGQUIT, which a failed rank sends to its parent
 LOGGED_FAILURES = (Kind.ALLOC_FAILED, Kind.DEATH, Kind.LAST_WORDS)
 NEARBY = 3  # events
+_errors_and_headers = rows_where(pl.col("error").is_not_null() | is_kind(Kind.EXCEPTION, Kind.TRACEBACK))
 
 
 class Failure(NamedTuple):
@@ -120,7 +121,7 @@ def _is_a_bereaved_parents(boot: Boot, failure: Failure) -> bool:
     if failure.rank or failure.event.kind != Kind.ERROR or failure.cause in OWN_AT_ANY_TIME:
         return False
     log = boot.log_at(failure.first_row)
-    return boot.rows(Kind.CHILD_DIED).is_between(log.first_row, failure.first_row).any()
+    return boot.has_between(log.first_row, failure.first_row, Kind.CHILD_DIED)
 
 
 def _rank_named(boot: Boot, event: FailureEvent) -> str | None:
@@ -191,10 +192,9 @@ def _failure_of(traceback: Traceback, cause: Cause) -> Failure:
 
 
 def _tracebacks(boot: Boot) -> list[Traceback]:
-    lines = boot.events.filter(pl.col("error").is_not_null() | is_kind(Kind.EXCEPTION, Kind.TRACEBACK))
     tracebacks = []
     latest: dict[tuple[str, str | None], Traceback] = {}  # by log and rank
-    for event in read_as(FailureEvent, lines):
+    for event in boot.in_rows(FailureEvent, _errors_and_headers(boot)):
         begun = latest.get((event.log, event.rank))
         if event.error and begun and begun.head.time == event.time:
             begun.errors.append(event)
@@ -234,11 +234,11 @@ def _may_have_been_survived(boot: Boot, traceback: Traceback) -> bool:
     """A process outlives a request's error and a thread's. One that is stopped later, or logs on, was still there."""
     head = traceback.head
     is_a_requests = any(error.name == Name.IN_A_REQUEST for error in traceback.errors)
-    is_a_threads = boot.rows(Kind.THREAD_DIED).is_between(head.row - 2, head.row).any()
+    is_a_threads = boot.has_between(head.row - 2, head.row, Kind.THREAD_DIED)
     if is_a_requests or is_a_threads or was_healthy_after(boot, head):
         return True
     log = boot.log_at(head.row)
-    if boot.rows(Kind.UNHEALTHY, Kind.CHILD_DIED).is_between(head.row, log.last_row).any():
+    if boot.has_between(head.row, log.last_row, Kind.UNHEALTHY, Kind.CHILD_DIED):
         return False
     is_stopped_later = any(stop.log == head.log and stop.row > head.row for stop in stops(boot))
     return is_stopped_later or seconds(head.time, log.end) >= HEALTHY_LAG

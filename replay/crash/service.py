@@ -9,7 +9,8 @@ from kvforensics.parsers.failure_events import FailureEvent
 from kvforensics.parsers.formats.columns import ROTATION_OF
 from kvforensics.parsers.formats.kinds import SERVING, Kind, Name, is_kind
 
-from ..model.boot import HEALTHY_LAG, LOG_NAME, Boot, once, seconds
+from ..model.boot import HEALTHY_LAG, Boot, once, seconds
+from ..model.queries import LOG_NAME, for_each_boot
 
 SAME_MOMENT = 5.0  # seconds; clocks of nodes and buffered output blur the order
 SERVICE = (*SERVING, Kind.TRACE_BATCH, Kind.ANSWERED)
@@ -20,9 +21,14 @@ MAY_LACK_A_STAMP = (Kind.DEATH, Kind.LAST_WORDS, Kind.TRACEBACK, Kind.ERROR, Kin
 @once
 def last_service(boot: Boot) -> list[Event]:
     """The last batch or answer of each rank in each log."""
-    lines = boot.select(SERVICE, "file", ROTATION_OF, "rank", "kind", "row")
-    rows = lines.group_by("rank", log=LOG_NAME, is_an_answer=is_kind(Kind.ANSWERED)).agg(pl.col("row").max())["row"]
-    return [boot.event(row) for row in rows.sort()]
+    return [boot.event(row) for (row,) in _last_rows_of_service(boot)]
+
+
+@for_each_boot
+def _last_rows_of_service(events: pl.DataFrame) -> pl.DataFrame:
+    lines = events.select("boot", "file", ROTATION_OF, "rank", "kind", "row").filter(is_kind(*SERVICE))
+    lasts = lines.group_by("boot", "rank", log=LOG_NAME, is_an_answer=is_kind(Kind.ANSWERED)).agg(pl.col("row").max())
+    return lasts.select("boot", "row").sort("row")
 
 
 def service_after(boot: Boot, event: Event, by: float = 0) -> list[Event]:
@@ -53,7 +59,7 @@ def all_ranks_served_after(boot: Boot, event: Event, by: float = 0) -> bool:
 def was_healthy_after(boot: Boot, event: Event) -> bool:
     """By a health check that passed."""
     log = boot.log_at(event.row)
-    return boot.rows(Kind.HEALTHY).is_between(event.row, log.last_row).any()
+    return boot.has_between(event.row, log.last_row, Kind.HEALTHY)
 
 
 def _latest_possible_time(boot: Boot, event: Event) -> datetime | None:

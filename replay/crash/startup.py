@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from kvforensics.parsers.events import StageEvent
 from kvforensics.parsers.failure_events import FailureEvent
-from kvforensics.parsers.formats.kinds import SERVING, Kind, Stage
+from kvforensics.parsers.formats.kinds import SERVING, Kind, Stage, one_of
 from kvforensics.parsers.formats.signatures import TIMED_OUT, Cause
 
 from ..findings import Crash, Phase, Progress
 from ..model.boot import HEALTHY_LAG, Boot, once, seconds
+from ..model.queries import any_row_where
 from ..model.ranks import camps, in_order
 from ..model.wording import spell_duration, spell_ranks
 from .service import until_the_stop
@@ -27,6 +28,7 @@ NEXT = {Stage.DISTRIBUTED_INIT: Stage.LOAD_WEIGHTS, Stage.LOAD_WEIGHTS: Stage.ME
 PATIENCE = {Stage.DISTRIBUTED_INIT: 300.0}  # seconds that a stage may take
 LONG_STAGE = 1800.0  # for the others; large weights load slowly
 WARMUP_BATCHES = 8  # batch lines of one rank
+_listens = any_row_where(one_of("name", [Stage.WARMUP]), Kind.STAGE)
 
 
 class Reached(NamedTuple):
@@ -45,10 +47,6 @@ def stage_lines(boot: Boot) -> dict[str, list[StageEvent]]:
         if line.rank and line.stage != Stage.WARMUP:
             by_rank.setdefault(line.rank, []).append(line)
     return by_rank
-
-
-def _listens(boot: Boot) -> bool:
-    return Stage.WARMUP.value in boot.select([Kind.STAGE], "name")["name"]
 
 
 def phase_of(boot: Boot, failure: FailureEvent | None = None) -> Phase | None:

@@ -1,7 +1,8 @@
 """One boot's events by rank and logical step, and its groups of ranks that must agree."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, wraps
@@ -11,18 +12,20 @@ import polars as pl
 
 from kvforensics.parsers.events import ArgumentsEvent, Event, V, columns_of, read_as
 from kvforensics.parsers.formats.columns import ROTATION_OF
-from kvforensics.parsers.formats.kinds import BOOT_LINES, SERVING, TRACE_KINDS, Kind, Station, is_kind, one_of
+from kvforensics.parsers.formats.kinds import BOOT_LINES, SERVING, TRACE_KINDS, Kind, Station, one_of
 from kvforensics.parsers.formats.trace import with_text
-from kvforensics.parsers.frames import take, with_series
+from kvforensics.parsers.frames import take
 
 from . import holes
 from .holes import THROTTLE_FROM, Hole
+from .queries import any_row_where, extent_of, logs_of, page_sizes_of, spans_of
 from .ranks import axes, in_order, stage_of
+from .table import Table
 
 HEALTHY_LAG = 60.0  # seconds by which healthy ranks may be apart, unless a log shows more
 HOST_STATIONS = (Station.BACKUP, Station.LOAD_BACK)
-POSITION_KEYS = ("kind", "rank", "name", "n", "fwd_ct", "seq", "count")
-LOG_NAME = pl.coalesce(ROTATION_OF, "file")
+ALL_FILES = ""  # the file of a note about a whole table
+NO_ROWS = pl.Series("row", dtype=pl.Int64)
 
 
 def seconds(start: datetime | None, end: datetime | None) -> float:
@@ -65,75 +68,45 @@ class Settings(NamedTuple):
     draft_tokens: int | None
 
 
+_has_host_stations = any_row_where(one_of("name", HOST_STATIONS), Kind.STATION)
+_has_a_hierarchical_tree = any_row_where(pl.col("ok"), Kind.TREE_CACHE)
+
+
 class Boot:
-    """`events` gains `row`, `step` (the rank's latest prefill batch) and `forward` (its latest batch of any kind)."""
-
-    def __init__(self, number: int, events: pl.DataFrame, lossy: bool = False) -> None:
-        self.number = number
-        self.lossy = lossy  # lines were removed, so the absence of one means nothing
+    def __init__(self, number: int, table: Table, lossy_files: Container[str] = ()) -> None:
+        self.number, self.table = number, table
         self.memo: dict[object, Any] = {}
-        keys = events.select(*POSITION_KEYS, row=pl.int_range(pl.len(), dtype=pl.Int64))
-        by_kind = keys.select("kind", "row").partition_by("kind", as_dict=True)
-        self._rows: dict[str, pl.Series] = {kind: part["row"] for (kind,), part in by_kind.items()}
+        self._start, length = table.places[number]
+        self._rows = table.rows[number]
+        self.events = table.events.slice(self._start, length)
         self.traced = self.has(*TRACE_KINDS)
-        positions = self._trace_positions() if self.has(Kind.TRACE_BATCH) else self._log_positions()
-        self.events = with_series(events, **keys.select("row", **positions).to_dict())
-        self.spans = self._spans()
+        self.spans = {rank: Span(*span) for rank, *span in spans_of(self) if rank}
         self.ranks = in_order(self.spans)
-
-    @staticmethod
-    def _trace_positions() -> dict[str, pl.Expr]:
-        is_batch = is_kind(Kind.TRACE_BATCH)
-        counted = (is_batch & (pl.col("name") == "extend")).fill_null(False).cum_sum()
-        left_out = pl.when(is_kind(Kind.TRACE_RESUME)).then(pl.col("count") - counted).forward_fill().fill_null(0)
-        # The lines of a checkpoint stand in no batch.
-        stated = pl.when(is_kind(Kind.TRACE_BATCH, Kind.TRACE_RESUME)).then("n")
-        numbers = stated.when(is_kind(Kind.TRACE_CHECKPOINT)).then(-1).forward_fill()
-        prefills = pl.when(numbers.ne_missing(-1)).then(counted + left_out).over("rank")
-        batches = pl.when(numbers >= 0).then(numbers).over("rank")
-        in_trace = pl.when(pl.col("seq").is_not_null())  # the server's own log has no place in these counts
-        return {"step": in_trace.then(prefills).cast(pl.Int64), "forward": in_trace.then(batches)}
-
-    def _log_positions(self) -> dict[str, pl.Expr]:
-        if self.has(Kind.EXTENT):
-            step = pl.when(is_kind(Kind.EXTENT)).then("n")
-        else:
-            prefills = is_kind(Kind.PREFILL).cum_sum()
-            step = pl.when(prefills > 0).then(prefills)
-        forward = pl.when(is_kind(Kind.ADMIT)).then("fwd_ct")
-        return {"step": step.forward_fill().over("rank").cast(pl.Int64), "forward": forward.forward_fill().over("rank")}
-
-    def _spans(self) -> dict[str, Span]:
-        row, step, forward = pl.col("row"), pl.col("step"), pl.col("forward")
-        spans = (
-            self.events.select("rank", "row", "time", "step", "forward")
-            .group_by("rank")
-            .agg(
-                first_row=row.min(),
-                last_row=row.max(),
-                last_time=pl.col("time").max(),
-                first_step=step.min(),
-                last_step=step.max(),
-                first_forward=forward.min(),
-                last_forward=forward.max(),
-            )
-        )
-        return {rank: span for rank, span in zip(spans["rank"], read_as(Span, spans), strict=True) if rank}
+        [(files, start, end)] = extent_of(self)
+        self.files: tuple[str, ...] = tuple(files)
+        self.start: datetime | None = start
+        self.end: datetime | None = end
+        # Lines were removed, so the absence of one means nothing.
+        self.lossy = any(file in lossy_files for file in (ALL_FILES, *self.files))
 
     # Events
 
     def has(self, *kinds: Kind) -> bool:
-        return any(kind in self._rows for kind in kinds)
+        return not self._rows.keys().isdisjoint(kinds)
 
     def count(self, *kinds: Kind) -> int:
         return sum(len(self._rows[kind]) for kind in kinds if kind in self._rows)
 
     def rows(self, *kinds: Kind) -> pl.Series:
-        found = [self._rows[kind] for kind in kinds if kind in self._rows]
-        return pl.concat(found).sort() if found else pl.Series("row", dtype=pl.Int64)
+        found = [self._rows[kind] for kind in kinds if kind in self._rows] or [NO_ROWS]
+        return found[0].alias("row") if len(found) == 1 else pl.concat(found).sort().alias("row")
+
+    def has_between(self, first_row: int, last_row: int, *kinds: Kind) -> bool:
+        found = (self._rows[kind] for kind in kinds if kind in self._rows)
+        return any(bisect_left(rows, first_row) < bisect_right(rows, last_row) for rows in found)
 
     def select(self, kinds: Iterable[Kind], *columns: str) -> pl.DataFrame:
-        return take(self.events.select(columns), self.rows(*kinds))
+        return take(self.events[list(columns)], self.rows(*kinds))
 
     def by_rank(self, kinds: Iterable[Kind], *columns: str) -> dict[str, pl.DataFrame]:
         """Each rank's events of these kinds, with `rank`, `row` and these columns."""
@@ -143,10 +116,26 @@ class Boot:
         return {rank: part for (rank,), part in parts.items() if rank}
 
     def of(self, view: type[V], *kinds: Kind) -> list[V]:
-        """The events of these kinds. For kinds that a log has by the million, use `select`."""
-        return list(read_as(view, self.select(kinds, *columns_of(view)))) if self.has(*kinds) else []
+        """The events of these kinds. For kinds that a log has by the million, use `select` or `each`."""
+        return list(self.each(view, *kinds)) if self.has(*kinds) else []
+
+    def each(self, view: type[V], *kinds: Kind) -> Iterator[V]:
+        if self.table.is_of_small_boots:
+            rows = sorted(row for kind in kinds if kind in self._rows for row in self._rows[kind].to_list())
+            return self.in_rows(view, rows)
+        return self.in_rows(view, self.rows(*kinds))
+
+    def in_rows(self, view: type[V], rows: list[int] | pl.Series) -> Iterator[V]:
+        """They must ascend."""
+        if self.table.is_of_small_boots:
+            return (self.at(view, row) for row in rows)
+        parts = take(self.events[list(columns_of(view))], pl.Series(rows, dtype=pl.Int64)).iter_slices()
+        return (event for part in parts for event in read_as(view, part))
 
     def at(self, view: type[V], row: int) -> V:
+        if self.table.is_of_small_boots:
+            place = self._start + row
+            return view(*[values[place] for values in self.table.values(columns_of(view))])
         return view(*self.figures(row, columns_of(view)).values())
 
     def event(self, row: int) -> Event:
@@ -154,6 +143,9 @@ class Boot:
 
     def figures(self, row: int, columns: Iterable[str]) -> dict[str, Any]:
         """A row's values in the columns that a table names, such as a pool's counters."""
+        if self.table.is_of_small_boots:
+            names = tuple(columns)
+            return {name: own[self._start + row] for name, own in zip(names, self.table.values(names), strict=True)}
         values = self.events.row(row, named=True)
         if values["text"] is None:
             values = with_text(self.events.slice(row, 1)).row(0, named=True)
@@ -162,19 +154,13 @@ class Boot:
     # What the log covers
 
     @cached_property
-    def files(self) -> tuple[str, ...]:
-        return tuple(sorted(self.events["file"].unique()))
-
-    @cached_property
     def logs(self) -> dict[str, Log]:
         """By name. The files of a rotated log are one."""
-        row = pl.col("row")
-        lines = self.events.select("row", "time", log=LOG_NAME)
-        logs = lines.group_by("log").agg(first_row=row.min(), last_row=row.max(), end=pl.col("time").max())
-        return dict(zip(logs["log"], read_as(Log, logs), strict=True))
+        return {name: Log(*log) for name, *log in logs_of(self)}
 
     def log_at(self, row: int) -> Log:
-        return self.logs[self.events[ROTATION_OF][row] or self.events["file"][row]]
+        rotation_of, file = self.figures(row, (ROTATION_OF, "file")).values()
+        return self.logs[rotation_of or file]
 
     def watched_until(self, rank: str) -> datetime | None:
         """The end of the log that holds a rank's last line: after it, silence means nothing."""
@@ -183,6 +169,8 @@ class Boot:
     @cached_property
     def elisions(self) -> list[int]:
         """The rows at which someone left out lines of a running server. Dots among its tracebacks hide none."""
+        if not self.has(Kind.ELISION):
+            return []
         ran_until = max([-1, *self.rows(*SERVING).tail(1), *self.rows(Kind.EXCEPTION).head(1)])
         return [row for row in self.rows(Kind.ELISION) if row < ran_until]
 
@@ -231,8 +219,7 @@ class Boot:
 
     @cached_property
     def settings(self) -> Settings:
-        page_sizes = self.select([Kind.TRACE_POOL, Kind.SERVER_ARGS, Kind.POOL_SIZING], "page_size")
-        page_size = max(page_sizes["page_size"].drop_nulls(), default=None)
+        page_size = max((size for (size,) in page_sizes_of(self)), default=None)
         host_cache = self._shows_a_host_cache() or None
         if not self.has(Kind.SERVER_ARGS):
             return Settings(page_size, role=None, host_cache=host_cache, draft_tokens=None)
@@ -240,9 +227,7 @@ class Boot:
         return Settings(page_size, arguments.role, host_cache or arguments.host_cache, arguments.draft_tokens)
 
     def _shows_a_host_cache(self) -> bool:
-        if self.has(Kind.HOST_BACKUP, Kind.LOAD_BACK) or self.select([Kind.TREE_CACHE], "ok")["ok"].any():
-            return True
-        return not self.select([Kind.STATION], "name").filter(one_of("name", HOST_STATIONS)).is_empty()
+        return self.has(Kind.HOST_BACKUP, Kind.LOAD_BACK) or _has_a_hierarchical_tree(self) or _has_host_stations(self)
 
     # Groups
 

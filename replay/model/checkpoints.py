@@ -18,6 +18,8 @@ class Checkpoint(NamedTuple):
 @once
 def checkpoints(boot: Boot) -> list[Checkpoint]:
     """One that its file ends in is left out."""
+    if not boot.has(Kind.TRACE_RESUME):
+        return []
     lines = boot.select([Kind.TRACE_CHECKPOINT, Kind.TRACE_RESUME], "kind", "rank", "row")
     pairs = lines.with_columns(first_row=pl.col("row").shift().over("rank")).filter(is_kind(Kind.TRACE_RESUME))
     return [Checkpoint(*values) for values in pairs.select("rank", "first_row", "row").drop_nulls().iter_rows()]

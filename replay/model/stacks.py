@@ -15,5 +15,6 @@ def _definitions(boot: Boot) -> dict[tuple[str, int], StackEvent]:
 
 def stack_at(boot: Boot, row: int) -> tuple[Frame, ...] | None:
     """None where the line names no stack, or the trace has lost it."""
-    definition = _definitions(boot).get((boot.events["file"][row], boot.events["stack"][row]))
+    definitions = _definitions(boot)
+    definition = definitions.get((boot.events["file"][row], boot.events["stack"][row])) if definitions else None
     return tuple(Frame(**frame) for frame in definition.frames) if definition else None

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import timedelta
-
-import polars as pl
+from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from kvforensics.parsers.events import Event, StageEvent
-from kvforensics.parsers.formats.kinds import Kind, Stage, one_of
+from kvforensics.parsers.formats.kinds import Kind, Stage
 
 from ..crash.startup import DOING, stage_lines
 from ..findings import Crash, Evidence, Phase, Role
@@ -26,6 +25,13 @@ DEEDS = {
     Kind.WEIGHTS: "The weights were being updated",
     Kind.FLUSH: "The cache was flushed",
 }
+
+
+class Moment(NamedTuple):
+    row: int
+    rank: str | None
+    kind: str
+    time: datetime | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,36 +77,37 @@ def _memory_of_peers(own: StageEvent, place: int, lines: dict[str, list[StageEve
 
 
 def _in_service(boot: Boot, crash: Crash) -> Iterator[tuple[int, str]]:
-    before = _is_before(boot, crash)
-    batches = boot.select([Kind.PREFILL, Kind.DECODE], "row", "rank", "kind", "time").filter(before)
-    printer = _printer(boot, crash, batches)
-    if printer:
-        own = batches.filter(rank=printer)
-        last = boot.at(Load, own["row"][-1])
-        peers = batches.filter(pl.col("rank") != printer).group_by("rank").agg(pl.col("row").max())["row"]
-        yield last.row, _state(last, [boot.at(Load, row) for row in peers], crash)
-        for row in own.filter(one_of("kind", [Kind.PREFILL]), pl.col("row") < last.row)["row"].tail(1):
-            prefill = boot.at(Load, row)
-            if last.kind == Kind.DECODE and seconds(prefill.time, crash.time) < LONG_AGO:
-                yield row, f"{spell_ranks([printer])} ran {_prefill(prefill)}"
-    yield from _deeds(boot, crash, before)
+    latest: dict[str, Moment] = {}  # each rank's batch line
+    latest_prefill: dict[str, Moment] = {}
+    for line in _before(boot, crash, Kind.PREFILL, Kind.DECODE):
+        if line.rank:
+            latest[line.rank] = line
+            if line.kind == Kind.PREFILL:
+                latest_prefill[line.rank] = line
+    if printer := _printer(boot, crash, latest):
+        last = boot.at(Load, latest.pop(printer).row)
+        yield last.row, _state(last, [boot.at(Load, peer.row) for peer in latest.values()], crash)
+        prefill = latest_prefill.get(printer)
+        if prefill and last.kind == Kind.DECODE and seconds(prefill.time, crash.time) < LONG_AGO:
+            yield prefill.row, f"{spell_ranks([printer])} ran {_prefill(boot.at(Load, prefill.row))}"
+    yield from _deeds(boot, crash)
 
 
-def _is_before(boot: Boot, crash: Crash) -> pl.Expr:
-    """By its place in the crash's own log, and by the clock in others."""
+def _before(boot: Boot, crash: Crash, *kinds: Kind) -> Iterator[Moment]:
+    """By their place in the crash's own log, and by the clock in others."""
     log = boot.log_at(crash.row)
-    in_time = pl.col("time") <= crash.time if crash.time else pl.lit(False)
-    row = pl.col("row")
-    return pl.when(row.is_between(log.first_row, log.last_row)).then(row < crash.row).otherwise(in_time)
+    for line in boot.each(Moment, *kinds):
+        is_in_time = line.time and crash.time and line.time <= crash.time
+        if line.row < crash.row if log.holds(line.row) else is_in_time:
+            yield line
 
 
-def _printer(boot: Boot, crash: Crash, batches: pl.DataFrame) -> str | None:
+def _printer(boot: Boot, crash: Crash, latest: dict[str, Moment]) -> str | None:
     """One rank of a stage prints batch lines for all of it. With no origin, the last to print is the one shown."""
-    printers = set(batches["rank"].drop_nulls())
     if not crash.origin:
-        return batches.drop_nulls("rank").sort("time", "row")["rank"][-1] if printers else None
+        return max(latest, key=lambda rank: (latest[rank].time or datetime.min, latest[rank].row), default=None)
     candidates = (*crash.origin, *boot.group_of(crash.origin[0]).stage_peers(crash.origin[0]))
-    return next((rank for rank in candidates if rank in printers), None)
+    return next((rank for rank in candidates if rank in latest), None)
 
 
 def _prefill(line: Load) -> str:
@@ -132,14 +139,13 @@ def _against_peers(line: Load, peers: list[Load]) -> str:
     return f". Its peers' were {least if least == most else f'{least} to {most}'} full"
 
 
-def _deeds(boot: Boot, crash: Crash, before: pl.Expr) -> Iterator[tuple[int, str]]:
+def _deeds(boot: Boot, crash: Crash) -> Iterator[tuple[int, str]]:
     """The last of each kind in the minute before, on the origin's ranks or on none."""
     if crash.time is None:
         return
-    ranks = boot.group_of(crash.origin[0]).ranks if crash.origin else boot.ranks
-    is_near = before & (pl.col("time") >= crash.time - RECENT) & one_of("rank", ranks).fill_null(True)
-    for kind, deed in DEEDS.items():
-        lines = boot.select([kind], "row", "rank", "time").filter(is_near)
-        if lines.height:
-            times = lines.filter(pl.col("rank").eq_missing(lines["rank"][-1])).height
-            yield lines["row"][-1], deed + (f" ({times:,} such lines in the last minute)" if times > 1 else "")
+    ranks = {None, *(boot.group_of(crash.origin[0]).ranks if crash.origin else boot.ranks)}
+    for kind in filter(boot.has, DEEDS):
+        recent = (line for line in _before(boot, crash, kind) if line.time and crash.time - line.time <= RECENT)
+        if lines := [line for line in recent if line.rank in ranks]:
+            times = sum(line.rank == lines[-1].rank for line in lines)
+            yield lines[-1].row, DEEDS[kind] + (f" ({times:,} such lines in the last minute)" if times > 1 else "")

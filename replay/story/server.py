@@ -45,13 +45,15 @@ def _is_a_router(boot: Boot) -> bool:
     return boot.has(Kind.ROUTER) or any(boot.event(row).says(OF_THE_ROUTER) for row in boot.rows(Kind.LAST_WORDS))
 
 
+@once
 def arguments_of(boot: Boot) -> ArgumentsEvent | None:
     return next(iter(boot.of(ArgumentsEvent, Kind.SERVER_ARGS)), None)
 
 
+@once
 def era_of(boot: Boot) -> Era | None:
     for era in ERAS:
-        if any(boot.event(row).says(era.wording) for row in boot.rows(era.kind).head(1)):
+        if boot.has(era.kind) and boot.event(boot.rows(era.kind)[0]).says(era.wording):
             return era
     return None
 

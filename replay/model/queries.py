@@ -1,0 +1,77 @@
+"""Questions that are put once to a whole table, and answered for each of its boots."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import polars as pl
+
+from kvforensics.parsers.formats.columns import ROTATION_OF
+from kvforensics.parsers.formats.kinds import Kind, is_kind
+
+from .table import Query, Table
+
+LOG_NAME = pl.coalesce(ROTATION_OF, "file")
+
+
+class InATable(Protocol):
+    """A boot."""
+
+    number: int
+    table: Table
+
+    def has(self, *kinds: Kind) -> bool: ...
+
+
+def for_each_boot(query: Query) -> Callable[[InATable], list[Any]]:
+    """Runs a query once on a table of boots. It gives rows with a column `boot`, and each boot gets its own."""
+    return lambda boot: boot.table.answer(query, boot.number)
+
+
+def rows_where(condition: pl.Expr, *kinds: Kind) -> Callable[[InATable], list[int]]:
+    """For a condition that few rows meet, each by its own columns. With no kinds, rows of any kind count."""
+    is_wanted = is_kind(*kinds) & condition if kinds else condition
+    meeting = for_each_boot(lambda events: events.select(pl.col("boot", "row").filter(is_wanted)))
+    return lambda boot: [row for (row,) in meeting(boot)] if not kinds or boot.has(*kinds) else []
+
+
+def any_row_where(condition: pl.Expr, *kinds: Kind) -> Callable[[InATable], bool]:
+    """Likewise, where many rows may meet it."""
+    is_wanted = is_kind(*kinds) & condition
+    meeting = for_each_boot(lambda events: events.select(pl.col("boot").filter(is_wanted).unique(), found=True))
+    return lambda boot: boot.has(*kinds) and bool(meeting(boot))
+
+
+@for_each_boot
+def spans_of(events: pl.DataFrame) -> pl.DataFrame:
+    row, step, forward = pl.col("row"), pl.col("step"), pl.col("forward")
+    return (
+        events.select("boot", "rank", "row", "time", "step", "forward")
+        .group_by("boot", "rank")
+        .agg(
+            first_row=row.min(),
+            last_row=row.max(),
+            last_time=pl.col("time").max(),
+            first_step=step.min(),
+            last_step=step.max(),
+            first_forward=forward.min(),
+            last_forward=forward.max(),
+        )
+    )
+
+
+@for_each_boot
+def logs_of(events: pl.DataFrame) -> pl.DataFrame:
+    row, lines = pl.col("row"), events.select("boot", "row", "time", log=LOG_NAME)
+    return lines.group_by("boot", "log").agg(first_row=row.min(), last_row=row.max(), end=pl.col("time").max())
+
+
+@for_each_boot
+def extent_of(events: pl.DataFrame) -> pl.DataFrame:
+    time, files = pl.col("time"), pl.col("file").unique().cast(pl.String).sort()
+    return events.select("boot", "time", "file").group_by("boot").agg(files, start=time.min(), end=time.max())
+
+
+@for_each_boot
+def page_sizes_of(events: pl.DataFrame) -> pl.DataFrame:
+    states_it = is_kind(Kind.TRACE_POOL, Kind.SERVER_ARGS, Kind.POOL_SIZING)
+    return events.select("boot", "kind", "page_size").drop_nulls().filter(states_it).drop("kind")
