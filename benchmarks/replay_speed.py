@@ -1,5 +1,6 @@
 """The engine beside SGLang's allocator, on the same operations at a pool of 500,000 tokens. Needs SGLang."""
 
+import json
 import random
 import statistics
 import tempfile
@@ -46,7 +47,8 @@ def workload(longest):
         if len(live) > RUNNING:
             ops.append(Op(Do.RELEASE, rid=live.pop(rng.randrange(RUNNING))))
     bare_allocator(ops, drawn := {})
-    return ops, [op._replace(ids=drawn[op.rid]) for op in ops]
+    # As when they are read from a trace, a release shares no object with its draw.
+    return ops, [op._replace(ids=json.loads(str(drawn[op.rid]))) for op in ops]
 
 
 def compare(name, ours, theirs):

@@ -36,6 +36,10 @@ class Allocator(ABC):
     def take(self, ids: Sequence[int]) -> None:
         """Allocate exactly these ids, as a log says it did."""
 
+    def take_long(self, ids: Sequence[int], uploaded: torch.Tensor) -> None:
+        """`take`, for ids that are on the device too."""
+        self.take(ids)
+
     @abstractmethod
     def free(self, ids: Ids) -> None: ...
 
@@ -58,7 +62,7 @@ class FreeList(Allocator):
         self._segments: deque[Ids] = deque([torch.arange(1, size + 1, dtype=INDEX, device=device)])
         self._available = size
         self._pushed = 0  # ids freed since the queue was last applied
-        self._taken: list[int] = []
+        self._taken: list[Ids] = []
         self._lengths: list[int] = []  # of each queued draw
         self._pushed_before: list[int] = []  # `_pushed` at the time of each
 
@@ -81,11 +85,15 @@ class FreeList(Allocator):
         self._segments.appendleft(rest)
         return drawn
 
-    def take(self, ids: Sequence[int]) -> None:
-        self._taken += ids
-        self._lengths.append(len(ids))
+    def take(self, ids: Ids) -> None:
+        count = count_of(ids)
+        self._taken.append(ids)
+        self._lengths.append(count)
         self._pushed_before.append(self._pushed)
-        self._available -= len(ids)
+        self._available -= count
+
+    def take_long(self, ids: Sequence[int], uploaded: torch.Tensor) -> None:
+        self.take(uploaded)
 
     def free(self, ids: Ids) -> None:
         if self.last_in_first_out:
@@ -106,7 +114,15 @@ class FreeList(Allocator):
         """Applies the queued draws."""
         if not self._taken:
             return
-        queue, taken = joined(self._segments, self.device), upload(self._taken, self.device)
+        queue, taken = joined(self._segments, self.device), joined(self._taken, self.device)
+        is_its_own_choice = not self.last_in_first_out and torch.equal(queue[: len(taken)], taken)
+        self._segments = deque([queue[len(taken) :].clone() if is_its_own_choice else self._cut_out(taken, queue)])
+        self._available = len(self._segments[0])
+        self._pushed = 0
+        self._taken, self._lengths, self._pushed_before = [], [], []
+
+    def _cut_out(self, taken: torch.Tensor, queue: torch.Tensor) -> torch.Tensor:
+        """The list without the queued draws. Counts those that were forced."""
         draws = torch.arange(len(self._lengths), dtype=INDEX, device=self.device)
         draw_of_id = draws.repeat_interleave(upload(self._lengths, self.device), output_size=len(taken))
         found, places = self._find(taken, queue)
@@ -119,11 +135,7 @@ class FreeList(Allocator):
             front = self._pushed - upload(self._pushed_before, self.device)
         back = torch.full_like(draws, -1).scatter_reduce_(0, draw_of_id[found], places, "amax")
         self.forced += int(((_range_max(drawn_by, front, back) > draws) | (back < front)).sum())
-
-        self._segments = deque([queue[drawn_by == never]])
-        self._available = len(self._segments[0])
-        self._pushed = 0
-        self._taken, self._lengths, self._pushed_before = [], [], []
+        return queue[drawn_by == never]
 
     def _find(self, taken: torch.Tensor, queue: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The indexes of the taken ids that the list has, and their places in it.

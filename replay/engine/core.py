@@ -23,6 +23,7 @@ from .tensors import INDEX, Ids, count_of, joined, upload
 
 # Each owner writes a pattern of its own. These two are taken.
 NOBODY, TREE = 0, 1
+LONG_DRAW = 64  # logged ids, from which a tensor is quicker than a queue
 MAX_BATCH = 1 << 24
 MAX_MISREADS = 8  # reported for a pool
 NAME_MODULUS = 2**61 - 1  # a prime, to fit a request id into an index
@@ -33,6 +34,20 @@ class DevicePool:
     allocator: Allocator
     buffer: Buffer
     table: RowTable
+
+
+@dataclass
+class Budget:
+    """Apart from its engine: tables that pointed back at one would keep every rank's tensors until a collection."""
+
+    device: torch.device
+    free: int | None  # bytes
+    claimed: int = 0
+
+    def claim(self, size: int) -> None:
+        self.claimed += size
+        if self.free is not None and self.claimed > self.free:
+            raise TooLittleMemoryError(self.claimed, self.device, self.free)
 
 
 class State(NamedTuple):
@@ -76,20 +91,15 @@ class Engine:
     def reset(self) -> None:
         self._forced = self.forced
         self.pools = {}
-        self.claimed = 0  # bytes
-        self._claim(self.layout.bytes_needed)
+        budget = Budget(self.device, self._memory)
+        budget.claim(self.layout.bytes_needed)
         for name, (size, width) in self.layout.shapes.items():
             allocator = self.backend.allocator(name, self.layout.allocator, size, self.layout.page_size, self.device)
-            self.pools[name] = DevicePool(allocator, allocator.buffer(width), RowTable(self.device, self._claim))
+            self.pools[name] = DevicePool(allocator, allocator.buffer(width), RowTable(self.device, budget.claim))
         self.tree = self.backend.tree(self.layout.page_size, self.device)
         self.states: dict[int, State] = {}  # by Mamba slot
         self.locks: dict[Holder, list[Lock]] = {}
         self.slips = Slips()
-
-    def _claim(self, size: int) -> None:
-        self.claimed += size
-        if self._memory is not None and self.claimed > self._memory:
-            raise TooLittleMemoryError(self.claimed, self.device, self._memory)
 
     def _pattern(self, rid: str | None) -> int:
         if rid not in self._patterns:
@@ -120,12 +130,18 @@ class Engine:
         drawn: Ids | None
         if isinstance(ids, int):
             drawn = self._let_it_choose(pool, ids)
+            if drawn is None:
+                return
+            own.table.append(rid, drawn)
+        elif len(ids) >= LONG_DRAW:
+            drawn = upload(ids, self.device)
+            own.allocator.take_long(ids, drawn)
+            own.table.append_long(rid, ids, drawn)
         else:
             drawn = ids
             own.allocator.take(ids)
-        if drawn is not None:
-            own.table.append(rid, drawn)
-            own.buffer.write(drawn, self._pattern(rid))
+            own.table.append(rid, ids)
+        own.buffer.write(drawn, self._pattern(rid))
 
     def _let_it_choose(self, pool: str, count: int) -> torch.Tensor | None:
         allocator = self.pools[pool].allocator
@@ -139,10 +155,12 @@ class Engine:
         held = own.table.pop(rid) if ids is None else own.table.remove(rid, ids)
         pattern = self._pattern(rid)
         own.buffer.read(held, pattern, pattern)
-        if ids is not None and len(ids) > len(distinct := set(held)):
-            for id_ in Counter(ids) - Counter(distinct):  # not held, or named twice
-                self.slips.releases[pool, id_].append(rid)
-        freed = held if ids is None else ids
+        freed = held
+        if ids is not None and not isinstance(held, torch.Tensor):
+            freed = ids
+            if len(ids) > len(distinct := set(held)):
+                for id_ in Counter(ids) - Counter(distinct):  # not held, or named twice
+                    self.slips.releases[pool, id_].append(rid)
         if count_of(freed):
             own.allocator.free(freed)
 
@@ -157,9 +175,10 @@ class Engine:
             held = pages = kv.table.pop(rid, ids)
             key = key[: len(key) - ids + len(pages)]  # a full pool may have given it fewer
         else:
-            if unseen and (undrawn := [id_ for id_ in ids if not kv.table.holds(rid, id_)]):
+            if unseen and (undrawn := [id_ for id_ in ids if id_ not in kv.table.logged(rid)]):
                 self.draw(KV.name, rid, undrawn)
-            held, pages = kv.table.remove(rid, ids), upload(ids, self.device)
+            held = kv.table.remove(rid, ids)
+            pages = held if isinstance(held, torch.Tensor) else upload(ids, self.device)
         kv.buffer.read(held, pattern, pattern)
         kv.buffer.write(held, TREE)
         if len(pages):
@@ -274,8 +293,8 @@ class Engine:
         """Reads that found another owner's pattern, once every live request has read its own back."""
         lines = []
         for name, own in self.pools.items():
-            for rid, row in own.table.rows.items():
-                own.buffer.read(list(row.cells), self._pattern(rid), self._pattern(rid))
+            for rid in own.table.rows:
+                own.buffer.read(list(own.table.logged(rid)), self._pattern(rid), self._pattern(rid))
             pool = FOLLOWED[name]
             what = "state" if pool.in_tree is InTree.AS_STATE else "data"
             for misread in own.buffer.misreads()[:MAX_MISREADS]:

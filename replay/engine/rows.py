@@ -1,6 +1,6 @@
 """The request table: one row for each live request, holding its ids."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,11 +12,22 @@ QUEUE = 1 << 16
 Cell = tuple[int, int]  # row and column, as the table is indexed
 
 
+@dataclass(slots=True, eq=False)
+class LongDraw:
+    """Many logged ids. They mostly leave their row as they came, so they stay one tensor until only some leave."""
+
+    ids: Sequence[int]
+    uploaded: torch.Tensor
+    columns: slice
+    is_stored: bool = False
+
+
 @dataclass(slots=True)
 class Row:
     index: int
     end: int = 0
     cells: dict[int, Cell] = field(default_factory=dict)  # by logged id
+    long_draws: list[LongDraw] = field(default_factory=list)  # whose ids have no cells
     start: int = 0  # ids of the allocator's choice lie in start..end
     pieces: list[torch.Tensor] = field(default_factory=list)  # the last of them, until the next flush
     stored: int = 0  # where those begin
@@ -32,38 +43,68 @@ class RowTable:
         self._queued: dict[Cell, int] = {}
 
     def append(self, rid: str | None, ids: Ids) -> None:
-        row = self.rows.get(rid)
-        if row is None:
-            row = self.rows[rid] = Row(self._vacant.pop() if self._vacant else len(self.rows))
-        start, row.end = row.end, row.end + count_of(ids)
-        if row.end > self._width:
-            self._width = row.end
+        row, columns = self._extend(rid, count_of(ids))
         if isinstance(ids, torch.Tensor):
-            row.stored = row.stored if row.pieces else start
+            row.stored = row.stored if row.pieces else columns.start
             row.pieces.append(ids)
             return
-        cells = [(row.index, column) for column in range(start, row.end)]
-        row.cells.update(zip(ids, cells, strict=False))
-        self._queued.update(zip(cells, ids, strict=False))
+        self._give_cells(row, ids, columns)
         if len(self._queued) > QUEUE:
             self.flush()
 
-    def remove(self, rid: str | None, ids: Sequence[int]) -> list[int]:
-        """Take logged ids out of a row. Returns those that it held."""
+    def append_long(self, rid: str | None, ids: Sequence[int], uploaded: torch.Tensor) -> None:
+        row, columns = self._extend(rid, len(ids))
+        row.long_draws.append(LongDraw(ids, uploaded, columns))
+
+    def _extend(self, rid: str | None, count: int) -> tuple[Row, slice]:
+        row = self.rows.get(rid)
+        if row is None:
+            row = self.rows[rid] = Row(self._vacant.pop() if self._vacant else len(self.rows))
+        start, row.end = row.end, row.end + count
+        if row.end > self._width:
+            self._width = row.end
+        return row, slice(start, row.end)
+
+    def _give_cells(self, row: Row, ids: Sequence[int], columns: slice) -> None:
+        cells = [(row.index, column) for column in range(columns.start, columns.stop)]
+        row.cells.update(zip(ids, cells, strict=False))
+        self._queued.update(zip(cells, ids, strict=False))
+
+    def _cells(self, row: Row) -> dict[int, Cell]:
+        """Of all its logged ids."""
+        for draw in row.long_draws:
+            self._give_cells(row, draw.ids, draw.columns)
+        row.long_draws.clear()
+        return row.cells
+
+    def remove(self, rid: str | None, ids: Sequence[int]) -> Ids:
+        """Take logged ids out of a row. Returns those that it held: as a tensor, if they are one whole long draw."""
         row = self.rows.get(rid)
         if row is None:
             return []
-        cells, queued = row.cells, self._queued
+        whole = next((draw for draw in row.long_draws if draw.ids == ids), None) if row.long_draws else None
+        held = self._remove_draw(row, whole) if whole else self._remove_cells(row, ids)
+        if not (row.cells or row.long_draws):
+            self._vacant.append(self.rows.pop(rid).index)
+        return held
+
+    def _remove_draw(self, row: Row, draw: LongDraw) -> torch.Tensor:
+        row.long_draws.remove(draw)
+        if draw.is_stored:
+            self.table[row.index, draw.columns] = EMPTY
+        return draw.uploaded
+
+    def _remove_cells(self, row: Row, ids: Sequence[int]) -> list[int]:
+        cells, queued = self._cells(row), self._queued
         held = [id_ for id_ in ids if id_ in cells]
         for id_ in held:
             if cell := cells.pop(id_, None):  # a faulty release may name it twice
                 queued[cell] = EMPTY
-        if not cells:
-            self._vacant.append(self.rows.pop(rid).index)
         return held
 
-    def holds(self, rid: str | None, id_: int) -> bool:
-        return rid in self.rows and id_ in self.rows[rid].cells
+    def logged(self, rid: str | None) -> Collection[int]:
+        """The logged ids that a request holds."""
+        return self._cells(self.rows[rid]).keys() if rid in self.rows else ()
 
     def pop(self, rid: str | None, count: int | None = None) -> torch.Tensor:
         """Take the first ids of the allocator's choice out of a row; all of them without `count`."""
@@ -87,11 +128,10 @@ class RowTable:
         return ids
 
     def drop(self, rid: str | None) -> None:
-        if row := self.rows.get(rid):
-            if row.cells:
-                self.remove(rid, list(row.cells))
-            else:
-                self.pop(rid)
+        if logged := self.logged(rid):
+            self.remove(rid, list(logged))
+        elif rid in self.rows:
+            self.pop(rid)
 
     def flush(self) -> None:
         self._grow()
@@ -103,6 +143,9 @@ class RowTable:
             if row.pieces:
                 self.table[row.index, row.stored : row.end] = joined(row.pieces, self.device)
                 row.pieces = []
+            for draw in row.long_draws:
+                if not draw.is_stored:
+                    self.table[row.index, draw.columns], draw.is_stored = draw.uploaded, True
 
     def _grow(self) -> None:
         """To twice what is needed, along each side that is too short."""
