@@ -21,6 +21,7 @@ TIME = (
     r"(?P<hour>\d{1,2}):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
     r"(?:Z|\+00:?00)?(?: [A-Z_]+\d+)*\]?"
 )
+ZONED_TIME = r"(?:[\d-]{10}[ T])?\d{1,2}:\d\d[\d:.,]* ?(?:[+-]\d\d(?::?\d\d)?|[A-Z]{3,4})"
 MAX_DAYS = 400
 
 
@@ -104,13 +105,21 @@ def _locate(events: pl.DataFrame, cases: list[Case], when: str) -> Cut:
     if at := moment(when, events):
         return _at_time(cases, at, when)
     name, _, digits = when.rpartition(":")
-    if not (name and re.fullmatch("[0-9]{1,18}", digits)):
-        raise InputError(f"cannot read {when!r} as a moment; give {FORMS}")
+    if not (name and re.fullmatch("[0-9]{1,18}", digits)) or re.fullmatch(ZONED_TIME, when):
+        raise _no_moment(when)
     if name == "step":
         return Cut(worst, _at_step(worst.boot, int(digits)))
     if name == "batch":
         return Cut(worst, _at_batch(worst.boot, int(digits)))
     return _at_line(events, cases, _file_of_line(events, name, int(digits)), int(digits))
+
+
+def _no_moment(when: str) -> InputError:
+    if when.isdecimal():
+        return InputError(f"say what {when} counts: line:{when}, step:{when} or batch:{when}")
+    if re.fullmatch(ZONED_TIME, when):
+        return InputError(f"{when!r} has a time zone; give the time as the log prints it")
+    return InputError(f"cannot read {when!r} as a moment; give {FORMS}")
 
 
 def _last_rows(boot: Boot, wanted: pl.Expr) -> dict[str, int]:
@@ -124,7 +133,7 @@ def _last_rows(boot: Boot, wanted: pl.Expr) -> dict[str, int]:
 def _at_first(case: Case) -> dict[str, int]:
     """The finding's own ranks stand where it shows, and the others as far as the last of those."""
     if case.first is None:
-        raise InputError("there is no finding, so `first` names no moment; use `end`")
+        raise InputError(f"there is no finding, so `first` names no moment; use `{'crash' if case.crash else 'end'}`")
     boot, anchors = case.boot, dict(case.first.anchors)
     event = boot.at(BatchEvent, max(anchors.values(), default=case.first.row))
     if event.kind == Kind.TRACE_BATCH:  # the same instant on the other ranks: before the batch's draws
@@ -176,6 +185,8 @@ def _at_the_crash(events: pl.DataFrame, cases: list[Case]) -> Cut:
 def _file_of_line(events: pl.DataFrame, name: str, line: int) -> str:
     lengths = dict(events.filter(is_kind(Kind.NOTE), name="lines").select("file", "count").iter_rows())
     files: list[str] = [file for file in lengths if name in ("line", file) or file.endswith(f"/{name}")]
+    if not files and name.isalpha():
+        raise _no_moment(f"{name}:{line}")
     if len(files) != 1:
         raise InputError(f"say which file: FILE:{line}, with one of {', '.join(list(lengths)[:6])}")
     if not 1 <= line <= lengths[files[0]]:

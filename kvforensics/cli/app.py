@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable
-from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -14,6 +13,7 @@ from kvforensics.parsers.errors import InputError
 from ..filters import Filters
 from ..recorder import launch
 from ..version import __version__
+from . import mistakes
 from .inputs import ExitOn, Inputs, View
 from .options import WHEN, Boot, Force, Formats, Json, Logs, Package, Rid, Slot, option
 
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from .actions import Actions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-TOP_LEVEL = ("-h", "--help", "--version", "--install-completion", "--show-completion")
+TOP_LEVEL = ("-h", "--help", "-V", "--version", "--install-completion", "--show-completion")
 
 app = typer.Typer(
-    help="Name the first leaked or rank-divergent state in an SGLang log. `kvforensics LOG...` is short for analyze.",
+    help="Find why an SGLang server died or hung. Start with `kvforensics LOG...`, and give the logs of all nodes.",
     epilog="Exit codes: 0 clean, 1 a defect or a crash, 2 an error, 3 inconclusive.",
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -34,20 +34,25 @@ app = typer.Typer(
 
 def parse_and_run(arguments: list[str]) -> int:
     commands = [command.callback.__name__ for command in app.registered_commands if command.callback]
-    if not arguments:
-        arguments = ["--help"]
-    elif arguments[0] not in (*TOP_LEVEL, *commands):
-        _refuse_a_mistyped_command(arguments[0], commands)
-        arguments = ["analyze", *arguments]
+    arguments = _with_a_command(arguments or ["--help"], commands)
     try:
         return int(typer.main.get_command(app).main(arguments, "kvforensics", standalone_mode=False) or 0)
     except typer.Abort:
         raise KeyboardInterrupt from None
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # the class of usage errors differs between typer's releases
+            raise
+        raise mistakes.usage_error(error.format_message(), arguments[0] if arguments[0] in commands else "") from None
 
 
-def _refuse_a_mistyped_command(word: str, commands: list[str]) -> None:
-    if word.isalpha() and not os.path.lexists(word) and (likely := get_close_matches(word.lower(), commands, n=1)):
-        raise InputError(f"there is no command or file `{word}`; did you mean `kvforensics {likely[0]}`?")
+def _with_a_command(arguments: list[str], commands: list[str]) -> list[str]:
+    first, *others = arguments
+    if first in (*TOP_LEVEL, *commands):
+        return arguments
+    if first in ("help", "version") and not os.path.lexists(first):
+        return [*(word for word in others[:1] if first == "help" and word in commands), f"--{first}"]
+    mistakes.refuse_a_misplaced_command(arguments, commands)
+    return ["analyze", *arguments]
 
 
 def _command(first: str, second: str, **settings: Any) -> Callable[[Function], Function]:
@@ -72,7 +77,7 @@ def _version(wanted: bool) -> None:
 
 @app.callback()
 def _main(
-    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+    version: Annotated[bool, typer.Option("-V", "--version", callback=_version, help="Print the version.")] = False,
 ) -> None:
     pass
 
@@ -85,7 +90,7 @@ def analyze(
     boot: Boot = None,
     formats: Formats = None,
 ) -> int:
-    """The verdict and the first bad state, with its evidence."""
+    """Name the cause of a crash or a hang. The default command."""
     return _actions(Inputs(logs, formats, boot)).analyze(View.JSON if as_json else view)
 
 
@@ -106,7 +111,8 @@ def events(
     boot: Boot = None,
     formats: Formats = None,
 ) -> None:
-    """The event table."""
+    """List, count, query or export the lines of known formats."""
+    mistakes.refuse_a_dash(output)
     filters = Filters(rank or (), kind or (), rid, slot, since, until, boot)
     _actions(Inputs(logs, formats, boot)).events(filters, count, sql, output, force, as_json)
 
@@ -119,7 +125,8 @@ def diff(
     boot: Boot = None,
     formats: Formats = None,
 ) -> int:
-    """The ranks' ledgers side by side. Exits 1 on a difference that is not lag."""
+    """Show what each rank held at a moment. Exits 1 if they differ by more than lag."""
+    mistakes.refuse_a_stray_value("diff", logs)
     return _actions(Inputs(logs, formats, boot)).diff(at, as_json)
 
 
@@ -132,9 +139,10 @@ def watch(
     as_json: Annotated[bool, option("--json", help="Print JSON lines.")] = False,
     formats: Formats = None,
 ) -> int:
-    """Follow a running server, and report each finding, crash and hang as it shows. Ctrl-C gives the verdict."""
+    """Follow a running server's log. Reports each finding, crash and hang as it shows. Ctrl-C gives the verdict."""
     from .watching import watch  # loads polars
 
+    mistakes.refuse_missing_logs(logs)
     return watch(Inputs(logs, formats), exit_on, as_json)
 
 
@@ -142,12 +150,14 @@ def watch(
 def compare(
     good: Annotated[str, typer.Argument(metavar="GOOD", help="The log, folder or bundle of a boot that worked.")],
     bad: Annotated[str | None, typer.Argument(metavar="[BAD]", help="Of one that did not. Default: the same.")] = None,
-    good_boot: Annotated[str | None, option(help="Default: the latest of GOOD's best.", metavar="N")] = None,
-    bad_boot: Annotated[str | None, option(help="Default: the latest of BAD's worst.", metavar="N")] = None,
+    good_boot: Annotated[
+        str | None, option(help="Which boot of GOOD. Default: its latest healthiest.", metavar="N")
+    ] = None,
+    bad_boot: Annotated[str | None, option(help="Which boot of BAD. Default: its latest worst.", metavar="N")] = None,
     as_json: Json = False,
     formats: Formats = None,
 ) -> None:
-    """What differs between two boots, with that first which may bear on the failure."""
+    """Show what changed between a good boot and a bad one. What may bear on the failure comes first."""
     _actions(Inputs([good, bad or good], formats)).compare(good_boot, bad_boot, as_json)
 
 
@@ -164,7 +174,8 @@ def history(
     boot: Boot = None,
     formats: Formats = None,
 ) -> None:
-    """One slot's or one request's life on every rank."""
+    """List the lines of one slot or request, on every rank."""
+    mistakes.refuse_a_stray_value("history", logs)
     _actions(Inputs(logs, formats, boot)).history(slot, rid, pool, whole_lines, as_json)
 
 
@@ -178,7 +189,9 @@ def replay(
     ] = None,
     until: Annotated[str | None, option(help=f"Stop at {WHEN}.", metavar="WHEN")] = None,
     page_size: Annotated[int | None, option(help="For a log that lost its head.", metavar="N", min=1)] = None,
-    pool_size: Annotated[int | None, option(help="KV tokens, likewise.", metavar="N", min=1)] = None,
+    pool_size: Annotated[
+        int | None, option(help="KV tokens, for a log that lost its head.", metavar="N", min=1)
+    ] = None,
     sglang_package: Package = "sglang",
     as_json: Json = False,
     boot: Boot = None,
@@ -207,7 +220,8 @@ def shrink(
     boot: Boot = None,
     formats: Formats = None,
 ) -> None:
-    """The fewest lines that still give the same finding."""
+    """Cut a log to the fewest lines that give the same finding."""
+    mistakes.refuse_a_dash(output, test)
     _actions(Inputs(logs, formats, boot)).shrink(output, test, force, as_json)
 
 
@@ -220,7 +234,8 @@ def report(
     boot: Boot = None,
     formats: Formats = None,
 ) -> None:
-    """One self-contained page to attach to a bug report."""
+    """Write one HTML page to attach to a bug report."""
+    mistakes.refuse_a_dash(output)
     _actions(Inputs(logs, formats, boot)).report(output, force, as_json)
 
 
@@ -239,7 +254,8 @@ def record(
     as_json: Json = False,
     force: Force = False,
 ) -> int:
-    """Run stock SGLang with a lossless ledger trace of every rank. Exits as the server does."""
+    """Run SGLang, and trace who holds each page on every rank. Exits as the server does."""
+    mistakes.refuse_a_dash(output)
     from .verdict import print_verdict  # these load polars
     from .watching import watching_beside_a_server
 
@@ -273,5 +289,6 @@ def rerun(
     """Feed a recording's inputs to SGLang's own scheduler. Exits 1 on a fault, 0 if clean, 3 if it departed."""
     from .rerunning import Options, run_rerun  # loads polars
 
+    mistakes.refuse_a_dash(output, shrink, test)
     options = Options(device, sglang_path, baseline, variations, stop, output, shrink, test, as_json, force)
     return run_rerun(recording, options)

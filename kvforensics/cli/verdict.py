@@ -17,12 +17,14 @@ from ..folding.reading import NO_FOCUS, Focus
 from ..render.markdown import markdown
 from ..render.terminal import show_analysis
 from .inputs import Inputs, View
+from .mistakes import refuse_missing_logs
 
 PROGRESS_BYTES = 32 << 20
 
 
 def read(inputs: Inputs, focus: Focus | None = NO_FOCUS) -> pl.DataFrame:
     """Long traces are folded, unless `focus` is None."""
+    refuse_missing_logs(inputs.logs)
     fold = focus.fold if focus else None
     # polars makes reads resume after a signal, which would leave a wait on standard input deaf to Ctrl-C.
     signal.siginterrupt(signal.SIGINT, True)

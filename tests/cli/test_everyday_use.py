@@ -64,3 +64,43 @@ def test_boots_that_failed_alike_are_counted(tmp_path):
     listed = " ".join(run(tmp_path / "loop.log").stdout.partition(" is shown")[0].split())
     assert listed.startswith("12 boots from 1 to 12, 2026-08-10 21:00:00 to 2026-08-21 21:14:04: crash, out of device")
     assert listed.count("out of device memory") == 1 and "Boot 13: " in listed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        (["boot.log.1", "history", "--slot", "16"], "`kvforensics history boot.log.1 --slot 16`"),
+        (["--boot", "1", "diff", "boot.log.1"], "`kvforensics diff --boot 1 boot.log.1`"),
+        (["history", "boot.log.1", "16"], "did you mean `--slot 16`?"),
+        (["history", "boot.log.1", "664901103e55"], "did you mean `--rid 664901103e55`?"),
+        (["diff", "boot.log.1", "21:18:57"], "did you mean `--at 21:18:57`?"),
+        (["boot.log"], "did you mean boot.log.1?"),
+        (["watch", "bot.log.1"], "did you mean boot.log.1?"),
+        (["boot*"], "leave out the quotes"),
+        (["compare", "a", "b", "c"], "into one folder"),
+        (["report", "boot.log.1", "-o", "-"], "name a file"),
+        (["shrink", "boot.log.1", "-o", "small.log", "--pytest", "-"], "name a file"),
+        (["history", "boot.log.1", "--slot", "x"], "; see `kvforensics history --help`"),
+        (["boot.log.1", "--slot", "1"], "; see `kvforensics analyze --help`"),
+        (["diff", "boot.log.1", "--at", "332"], "line:332, step:332 or batch:332"),
+        (["diff", "boot.log.1", "--at", "stp:3"], "cannot read 'stp:3' as a moment"),
+        (["diff", "boot.log.1", "--at", "21:18:57+02:00"], "has a time zone"),
+        (["diff", FIXTURES / "stock/pool_exhausted.log", "--at", "first"], "use `crash`"),
+    ],
+)
+def test_a_slip_is_told_what_to_type_and_writes_nothing(arguments, hint, write, tmp_path):
+    log = write(LEAK.read_text(), "boot.log.1")
+    done = run(*arguments, cwd=tmp_path)
+    assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [log]) and hint in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("help", "--help"), ("help diff", "diff --help"), ("version", "--version"), ("-V", "--version")],
+)
+def test_help_and_version_answer_to_their_usual_spellings(typed, meant):
+    assert run(*typed.split()).stdout == run(*meant.split()).stdout != ""
+
+
+def test_the_list_of_commands_cuts_no_sentence():
+    assert "..." not in run("--help").stdout.partition("Commands:")[2]
