@@ -50,5 +50,5 @@ def print_verdict(inputs: Inputs, view: View) -> int:
     elif view is View.MARKDOWN:
         sys.stdout.write(markdown(analysis))
     else:
-        show_analysis(analysis, inputs.logs)
+        show_analysis(analysis, inputs.logs, inputs.formats, inputs.boot)
     return analysis.exit_code

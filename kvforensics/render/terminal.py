@@ -1,16 +1,13 @@
 """The first screen of `analyze`, and those of `replay` and `history`."""
 
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvforensics.parsers.packed import inputs
-from kvforensics.parsers.text.sources import STDIN
 from kvforensics.replay.findings import Analysis, BootSummary, Crash, Evidence, Finding, Role, Server, Verdict
-from kvforensics.replay.model.pools import MAMBA, POOLS
+from kvforensics.replay.model.pools import POOLS
 from kvforensics.replay.model.ranks import camps
 from kvforensics.replay.model.wording import counted, spell_ranks
 from kvforensics.replay.ownership.operations import TREE
@@ -19,6 +16,7 @@ from kvforensics.replay.ownership.snapshots import LOST
 from . import story, words
 from .headline import headline, worst_boot
 from .screen import CITED_LINES, Screen
+from .suggestions import next_steps
 
 if TYPE_CHECKING:
     from ..histories import History, LastOwners
@@ -39,7 +37,9 @@ def _screen_for(analysis: Analysis) -> Screen:
     return Screen(tuple(file for boot in analysis.boots for file in boot.files))
 
 
-def show_analysis(analysis: Analysis, logs: Sequence[str]) -> None:
+def show_analysis(
+    analysis: Analysis, logs: Sequence[str], formats: Path | None = None, chosen_boot: int | str | None = None
+) -> None:
     screen, boot = _screen_for(analysis), worst_boot(analysis)
     findings = [finding for finding in analysis.findings if finding.boot == boot.boot]
     if len(analysis.boots) > 1:
@@ -58,11 +58,8 @@ def show_analysis(analysis: Analysis, logs: Sequence[str]) -> None:
         screen.say(f"Try: {boot.crash.advice}", hang=5)
     screen.say(story.server_line(boot))
     _coverage(screen, analysis)
-    if findings and logs and STDIN not in logs:
-        first, *others = _next_steps(analysis, findings[0], logs)
-        screen.verbatim(f"Next: kvforensics {first}")
-        for command in others:
-            screen.verbatim(f"      kvforensics {command}")
+    for position, command in enumerate(next_steps(analysis, logs, formats, chosen_boot)):
+        screen.verbatim(f"{'' if position else 'Next:':5} kvforensics {command}")
     screen.show()
 
 
@@ -114,23 +111,6 @@ def _coverage(screen: Screen, analysis: Analysis) -> None:
         screen.say(f"- {spot}", hang=2, dim=True)
     if len(spots) > MAX_BLIND_SPOTS:
         screen.say(f"- {counted(len(spots) - MAX_BLIND_SPOTS, 'more blind spot')} in --json.", dim=True)
-
-
-def _next_steps(analysis: Analysis, finding: Finding, logs: Sequence[str]) -> list[str]:
-    given = shlex.join(logs) if len(logs) < 4 else "LOG..."
-    if len(analysis.boots) > 1:
-        given += f" --boot {finding.boot}"
-    steps = []
-    if finding.is_divergence:
-        steps.append(f"diff {given} --at first")
-    elif finding.slots and finding.slots[0] >= 0 and finding.pool == MAMBA.name:
-        steps.append(f"history {given} --slot {finding.slots[0]}")
-    elif finding.rids:
-        steps.append(f"history {given} --rid {shlex.quote(finding.rids[0])}")
-    if len(logs) == 1 and any(Path(logs[0]).glob(f"*{inputs.SUFFIX}")):
-        steps.append(f"rerun {shlex.quote(logs[0])}")
-    can_be_replayed = (finding.slots and finding.rids and not finding.cited(Role.CENSUS)) or finding.cited(Role.BATCH)
-    return [*steps, f"replay {given} --until first" if can_be_replayed else f"report {given} -o report.html"]
 
 
 def show_replay(result: "Replay") -> None:
