@@ -1,9 +1,12 @@
 """Lines of terminal output. Whatever goes through here is text, never an escape sequence."""
 
 import os
+import re
 import shutil
 import sys
 import textwrap
+
+from kvforensics.parsers.quoting.vocabulary import WITHHELD
 
 from .words import Citation, safe
 
@@ -12,6 +15,8 @@ CITED_LINES = 3
 ROLE_WIDTH = 12
 LABEL_WIDTH = 10
 ERROR_LINES = 12
+TO_COPY = re.compile(r"`[^`]{1,30}`")
+NO_BREAK = "\xa0"  # `safe` leaves none in a text
 STYLES = {"red": "1;31", "green": "1;32", "yellow": "1;33", "dim": "2"}
 
 
@@ -27,8 +32,8 @@ class Screen:
         return f"\x1b[{STYLES[style]}m{text}\x1b[0m" if self.colour else text
 
     def _wrap(self, text: str, indent: int, hang: int, most: int | None = None) -> list[str]:
-        return textwrap.wrap(
-            safe(text),
+        lines = textwrap.wrap(
+            TO_COPY.sub(lambda command: command[0].replace(" ", NO_BREAK), safe(text)),
             self.width,
             initial_indent=" " * indent,
             subsequent_indent=" " * (indent + hang),
@@ -36,6 +41,7 @@ class Screen:
             max_lines=most,
             placeholder=" ...",
         )
+        return [line.replace(NO_BREAK, " ") for line in lines]
 
     def gap(self) -> None:
         if self.lines and self.lines[-1]:
@@ -69,6 +75,10 @@ class Screen:
             self.say(line.strip(), indent=LABEL_WIDTH, dim=bool(head), most=ERROR_LINES)
         if len(self.lines) > start:
             self.lines[start] = self.lines[start].replace(" " * LABEL_WIDTH, f"  {label}".ljust(LABEL_WIDTH), 1)
+
+    def explain_what_is_withheld(self) -> None:
+        if any(WITHHELD in line for line in self.lines):
+            self.say(f"- {WITHHELD} hides what might be a prompt, a path or a key. The log has it.", hang=2, dim=True)
 
     def show(self) -> None:
         sys.stdout.write("\n".join(self.lines).rstrip() + "\n")

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from kvforensics.parsers.formats.columns import MAIN
 from kvforensics.parsers.formats.signatures import Cause, Manner
 from kvforensics.replay.crash.startup import DOING
 from kvforensics.replay.findings import BootSummary, Crash, Phase, Progress, Server
-from kvforensics.replay.model.wording import counted, spell_ranks
+from kvforensics.replay.model.wording import counted, spell_ids, spell_ranks
 
 from .stacks import spell_stack
 from .words import Headline, clock, crash_subject, place
@@ -104,14 +105,18 @@ def boot_outcome(boot: BootSummary) -> str:
 
 def boot_line(boot: BootSummary) -> str:
     """One of several."""
-    span = f", {boot.start:%Y-%m-%d %H:%M:%S} to {clock(boot.end)}" if boot.start else ""
-    return (
-        f"Boot {boot.boot}: {server_name(boot.server).lower()} in {spell_files(boot.files)}{span}: {boot_outcome(boot)}"
-    )
+    what = f"{server_name(boot.server).lower()} in {spell_files(boot.files)}"
+    return f"Boot {boot.boot}: {what}{_span(boot.start, boot.end)}: {boot_outcome(boot)}"
 
 
 def boots_line(boots: Sequence[BootSummary]) -> str:
     """Several that ended alike, in their order."""
-    first, last = boots[0], boots[-1]
-    span = f", {first.start:%Y-%m-%d %H:%M:%S} to {last.end:%Y-%m-%d %H:%M:%S}" if first.start and last.end else ""
-    return f"{len(boots):,} boots from {first.boot} to {last.boot}{span}: {boot_outcome(first)}"
+    numbers = spell_ids(boot.boot for boot in boots)
+    return f"{len(boots):,} boots ({numbers}){_span(boots[0].start, boots[-1].end)}: {boot_outcome(boots[0])}"
+
+
+def _span(start: datetime | None, end: datetime | None) -> str:
+    if not (start and end):
+        return ""
+    day = "" if end.date() == start.date() else f"{end:%Y-%m-%d} "
+    return f", {start:%Y-%m-%d %H:%M:%S} to {day}{clock(end)}"

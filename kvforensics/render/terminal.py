@@ -27,9 +27,11 @@ MAX_OTHERS = 4
 MAX_BLIND_SPOTS = 4
 MAX_LISTED_BOOTS = 4
 MAX_BOOTS = 8  # lines
-OWNED = {TREE: "with the tree", LOST: "as lost"}
+OWNED = {TREE: "with the tree", LOST: "as lost: it is not free, and nobody holds it"}
 MAX_CAMPS = 4
 COLOURS = {Verdict.DEFECT: "red", Verdict.CRASH: "red", Verdict.INCONCLUSIVE: "yellow", Verdict.CLEAN: "green"}
+NOTHING_REPLAYED = "Nothing was replayed."
+NO_OPERATIONS = "This log shows no draw or release; `kvforensics record` adds them."
 ANSWERS = {True: "yes", False: "no", None: "n/a"}
 
 
@@ -58,6 +60,7 @@ def show_analysis(
         screen.say(f"Try: {boot.crash.advice}", hang=5)
     screen.say(story.server_line(boot))
     _coverage(screen, analysis)
+    screen.explain_what_is_withheld()
     for position, command in enumerate(next_steps(analysis, logs, formats, chosen_boot)):
         screen.verbatim(f"{'' if position else 'Next:':5} kvforensics {command}")
     screen.show()
@@ -68,12 +71,17 @@ def _boots(screen: Screen, boots: Sequence[BootSummary], shown: BootSummary) -> 
     alike: dict[object, list[BootSummary]] = defaultdict(list)
     for boot in boots:
         alike[story.boot_outcome(boot) if len(boots) > MAX_LISTED_BOOTS else boot.boot].append(boot)
-    sorts = [sorted(own, key=lambda boot: boot.boot) for own in list(alike.values())[:MAX_BOOTS]]
+    latest = max(boots, key=lambda boot: boot.boot)
+    wanted_first = sorted(alike.values(), key=lambda own: shown not in own and latest not in own)
+    sorts = [sorted(own, key=lambda boot: boot.boot) for own in wanted_first[:MAX_BOOTS]]
     for own in sorted(sorts, key=lambda own: own[0].boot):
         screen.say(story.boots_line(own) if own[1:] else story.boot_line(own[0]), hang=2)
     others = len(boots) - sum(map(len, sorts))
     more = f"{counted(others, 'more boot')} in --json. " if others else ""
-    screen.say(f"{more}Boot {shown.boot} is shown; --boot N or --boot last picks another.", dim=True)
+    if shown is latest:
+        screen.say(f"{more}Boot {shown.boot} is shown; `--boot N` picks another.", dim=True)
+    else:  # whoever has a dead server may take an old failure for today's
+        screen.say(f"{more}Boot {shown.boot} is shown, and is not the latest; `--boot last` shows boot {latest.boot}.")
     screen.gap()
 
 
@@ -118,6 +126,11 @@ def show_replay(result: "Replay") -> None:
     screen = _screen_for(analysis)
     screen.heading(*headline(analysis), COLOURS[analysis.verdict])
     screen.gap()
+    if not replay.operations and replay.reproduced is None:
+        screen.say(f"reproduced: {ANSWERS[replay.reproduced]:<4}{replay.reason}", hang=16)
+        screen.say(NOTHING_REPLAYED if analysis.coverage.operations else f"{NOTHING_REPLAYED} {NO_OPERATIONS}")
+        screen.show()
+        return
     screen.say(_set_up(replay))
     screen.gap()
     _engines_state(screen, replay)
@@ -126,7 +139,11 @@ def show_replay(result: "Replay") -> None:
     screen.say(f"confirmed:  {ANSWERS[replay.confirmed]:<4}{_confirmed(replay)}", hang=16)
     stand_ins = "" if replay.exact or not replay.layout.kv else " The KV side has stand-in tokens, and proves nothing."
     memory = f"{replay.peak_bytes >> 20:,} MiB ({'whole process' if replay.device == 'cpu' else 'device'})"
-    screen.say(f"{replay.forced:,} forced, {replay.invented:,} invented.{stand_ins} Peak memory {memory}.", dim=True)
+    made_up = (
+        f"{replay.forced:,} were forced against the allocator's own choice, "
+        f"and {replay.invented:,} stand in for unlogged ones."
+    )
+    screen.say(f"Of the operations, {made_up}{stand_ins} Peak memory {memory}.", dim=True)
     screen.show()
 
 
@@ -157,9 +174,7 @@ def _confirmed(replay: "Reproduction") -> str:
     if replay.confirmed is not None:
         relation = "matches" if replay.confirmed else "differs from some of"
         return f"it {relation} {counted(replay.figures, 'figure')} that the server printed"
-    if replay.operations:
-        return "the log steered the engine, and has no independent figure to check it by"
-    return "nothing was replayed"
+    return "the log steered the engine, and has no independent figure to check it by"
 
 
 def show_history(history: "History", last_owners: Mapping[str, "LastOwners"], whole_lines: bool = False) -> None:

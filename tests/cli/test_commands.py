@@ -55,7 +55,7 @@ def test_the_usual_call_gives_what_the_parser_would(view):
     ("path", "slot", "closing"),
     [
         (LEAK, 16, "ledger of TP0 TP1 TP2 has it with request 664901103e55. The trail can hide a release."),
-        (FIXTURES / "traces/kv_leak", 350, "has it as lost."),
+        (FIXTURES / "traces/kv_leak", 350, "has it as lost: it is not free, and nobody holds it."),
         (FIXTURES / "traces/double_free", 282, "with the tree. The ledger of PP1 stops at line 336, so it names no"),
         (FIXTURES / "stock/pool_exhausted.log", 1, None),
     ],

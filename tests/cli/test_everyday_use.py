@@ -62,7 +62,7 @@ def test_boots_that_failed_alike_are_counted(tmp_path):
     days = [crash.replace("2026-09-04 ", f"2026-08-{day} ") for day in range(10, 22)]
     (tmp_path / "loop.log").write_text("".join(days) + LEAK.read_text())
     listed = " ".join(run(tmp_path / "loop.log").stdout.partition(" is shown")[0].split())
-    assert listed.startswith("12 boots from 1 to 12, 2026-08-10 21:00:00 to 2026-08-21 21:14:04: crash, out of device")
+    assert listed.startswith("12 boots (1-12), 2026-08-10 21:00:00 to 2026-08-21 21:14:04: crash, out of device")
     assert listed.count("out of device memory") == 1 and "Boot 13: " in listed
 
 

@@ -3,9 +3,10 @@
 import csv
 
 import pytest
-from support import LOST, SPLIT, extent, log, raises, run
+from support import BOOT, FIXTURES, LEAK, LOST, SPLIT, extent, log, prefill, raises, run, spawn
 
 import kvforensics
+from kvforensics.render.screen import Screen
 
 
 @pytest.mark.parametrize(("rank", "follows"), [("DP0 TP0", True), ("DP1 TP0", False)])
@@ -61,3 +62,51 @@ def test_csv_cells_cannot_become_formulas(write, tmp_path):
     run("events", write(SECRETS), "-o", tmp_path / "out.csv")
     cells = [cell for row in csv.reader((tmp_path / "out.csv").read_text().split("\n")) for cell in row]
     assert any(cell.startswith("'=cmd") for cell in cells) and not any(cell.startswith("=") for cell in cells)
+
+
+def boots(*errors):
+    """A boot a day, each ending in that error, or in none."""
+    start = [" +86400 | server_args=ServerArgs(tp_size=1)", f"TP0 | {BOOT}", f"TP0 | {prefill(5)}"]
+    return log(*(line for error in errors for line in (*start, *(raises("TP0 +1", error) if error else ()))))
+
+
+def flat(done):
+    return " ".join(done.stdout.split())
+
+
+def test_an_old_failure_does_not_pass_for_the_latest(write):
+    screen = flat(run(write(boots(*(f"Kind{letter}Error: x" for letter in "ABCDEFGHIJ"), None))))
+    assert "Boot 11: " in screen and "is not the latest; `--boot last` shows boot 11." in screen
+    assert "not the latest" not in flat(run(write(boots(None, "KeyError: 1"))))
+
+
+def test_boots_that_are_counted_together_are_named(write):
+    screen = flat(run(write(boots("KeyError: 1", None, "KeyError: 1", None, "KeyError: 1"))))
+    assert "3 boots (1, 3, 5)" in screen and "2 boots (2, 4)" in screen
+
+
+def test_a_boot_that_ends_on_a_later_day_says_which(write):
+    text = boots(None) + log(*raises("TP0 +300000", "KeyError: 1"), " +9 | server_args=ServerArgs(tp_size=1)")
+    assert "2026-09-05 21:00:00 to 2026-09-08 08:20:00" in flat(run(write(text)))
+
+
+@pytest.mark.parametrize("words", range(1, 18))
+def test_a_command_in_a_sentence_stays_on_one_line(words):
+    screen = Screen()
+    screen.say("word " * words + "then `kvforensics record -o run` would show it")
+    assert any("`kvforensics record -o run`" in line for line in screen.lines)
+
+
+def test_withheld_is_explained_where_it_shows(write):
+    assert "[withheld] hides" in run(write(log(*raises("TP0", "ValueError: bad api_key: SECRET")))).stdout
+    assert "[withheld] hides" not in run(LEAK).stdout
+
+
+def test_a_replay_of_nothing_says_what_would_give_it_something():
+    screen = flat(run("replay", FIXTURES / "stock/pool_exhausted.log", "--device", "cpu"))
+    assert screen.endswith("`kvforensics record` adds them.") and "Peak memory" not in screen
+
+
+def test_watch_ends_with_the_reason_for_a_verdict_that_has_no_finding(write):
+    text = log(f"TP0 | {BOOT}")
+    assert spawn("watch", "-", stdin=text.encode()).stdout.splitlines() == run(write(text)).stdout.splitlines()[:1]
