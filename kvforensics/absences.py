@@ -1,27 +1,56 @@
-"""What to say of a request or a slot that no line names: the nearest ids that some line does."""
+"""What to say where an id or a filter does not find the one thing meant: what the log has instead."""
 
 import difflib
 import heapq
+from itertools import pairwise
 
 import polars as pl
+
+from kvforensics.parsers.formats.kinds import NOT_EVENTS, is_kind
+from kvforensics.parsers.text.times import NO_DATE
+from kvforensics.replay.model.wording import counted
 
 from .selection import is_of_pool, names_request, names_slot, pool_of_slots
 
 NEAREST = 3
 MAX_COMPARED = 20_000  # request ids, the latest
-NO_IDS = "nor any other. Stock SGLang prints no ids, and `kvforensics record` adds them"
+MIN_LIKENESS = 0.6
+NO_IDS = "nor any other. This log prints no such ids, and `kvforensics record` adds them"
 
 
 def absent_request(events: pl.DataFrame, rid: str) -> str | None:
     """None if it is there."""
     if events.select(names_request(rid).any()).item():
         return None
+    known = _requests(events).tail(MAX_COMPARED).to_list()
+    nearest = heapq.nlargest(NEAREST, known, key=lambda other: _likeness(rid, other))
+    if nearest and _likeness(rid, nearest[0]) < MIN_LIKENESS:
+        return f"no event names request {rid}, or one like it; the log's ids look like {known[-1]}."
+    return f"no event names request {rid}; {_hint(nearest)}."
+
+
+def ambiguous_request(events: pl.DataFrame, rid: str) -> str | None:
+    """None unless several requests begin so. An id that is the start of another may be that one, cut."""
+    named = _requests(events.filter(names_request(rid)))
+    ids = named.filter(named.str.starts_with(rid)).sort().to_list()
+    whole = [one for one, following in pairwise([*ids, ""]) if not following.startswith(one)]
+    if len(whole) < 2:
+        return None
+    some = ", ".join(whole[:NEAREST]) + (", ..." if whole[NEAREST:] else "")
+    return f"{counted(len(whole), 'request')} begin with {rid}, and all are shown: {some}"
+
+
+def nothing_passes(events: pl.DataFrame) -> str:
+    times = events.filter(~is_kind(*NOT_EVENTS))["time"].drop_nulls()
+    span = f" It runs from {times.dt.truncate('1s').min()!s} to {times.dt.truncate('1s').max()!s}."
+    has_dates = len(times) and times.dt.year().min() != NO_DATE.year
+    return f"no event passes these filters; `events --count` shows what the log has.{span if has_dates else ''}"
+
+
+def _requests(events: pl.DataFrame) -> pl.Series:
     in_batches = events["reqs"].explode().struct.field("rid")
     named = pl.concat([events["rid"].cast(pl.String), events["rids"].explode(), in_batches])
-    known = named.drop_nulls().unique(maintain_order=True).tail(MAX_COMPARED).to_list()
-    # One of the two may be cut, so only their starts are compared.
-    nearest = heapq.nlargest(NEAREST, known, key=lambda other: _likeness(rid[: len(other)], other[: len(rid)]))
-    return f"no event names request {rid}; {_hint(nearest)}."
+    return named.drop_nulls().unique(maintain_order=True)
 
 
 def absent_slot(events: pl.DataFrame, slot: int, pool_name: str | None) -> str | None:
@@ -34,7 +63,8 @@ def absent_slot(events: pl.DataFrame, slot: int, pool_name: str | None) -> str |
 
 
 def _likeness(one: str, other: str) -> float:
-    return difflib.SequenceMatcher(None, one, other).ratio()
+    """One of the two may be cut, so only their starts are compared."""
+    return difflib.SequenceMatcher(None, one[: len(other)], other[: len(one)]).ratio()
 
 
 def _hint(nearest: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from difflib import get_close_matches
 
 import polars as pl
 
@@ -42,7 +43,16 @@ def query(events: pl.DataFrame, sql: str) -> pl.DataFrame:
     try:
         return context.execute(sql, eager=True)
     except pl.exceptions.PolarsError as error:
-        raise InputError(f"--sql: {str(error).splitlines()[0]} (the table is called `events`)") from None
+        raise InputError(f"--sql: {_complaint(str(error).splitlines()[0], events.columns)}") from None
+
+
+def _complaint(message: str, columns: list[str]) -> str:
+    """polars lists every column, which does not fit a line."""
+    if not (unknown := re.match(r'unable to find column "([^"]*)"', message)):
+        return f"{message} (the table is called `events`)"
+    likely = get_close_matches(unknown[1].lower(), columns)
+    hint = f"did you mean {' or '.join(likely)}?" if likely else "`select * from events limit 0` lists them"
+    return f"there is no column {unknown[1]}; {hint}"
 
 
 def _refusal(why: str) -> InputError:

@@ -36,7 +36,7 @@ SEEDS = list(_seeds())
 def exercise(data):
     """Every command on these bytes. Returns the verdict or the refusal; any exception is a find."""
     import kvforensics
-    from kvforensics.render import markdown, tables, terminal
+    from kvforensics.render import diffs, markdown, terminal
     from kvforensics.render.html.page import render_report
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
@@ -49,7 +49,7 @@ def exercise(data):
         terminal.show_analysis(analysis, ["fuzz.log"])
         markdown.markdown(analysis)
         terminal.show_history(kvforensics.history(events, slot=7), {})
-        tables.show_diff(kvforensics.diff(events, "first" if analysis.findings else "end"))
+        diffs.show_diff(kvforensics.diff(events, "first" if analysis.findings else "end"))
         if not re.search(rb"\d{7}", data):  # a legal pool of millions only makes a run slow
             with contextlib.suppress(kvforensics.InputError):  # a log may hold too little to replay
                 terminal.show_replay(kvforensics.reproduce(events, device="cpu"))

@@ -9,20 +9,22 @@ from typing import Any
 import polars as pl
 
 from kvforensics.parsers.errors import InputError
-from kvforensics.parsers.formats.kinds import Kind, is_kind
+from kvforensics.parsers.formats.kinds import NOT_EVENTS, Kind, is_kind
 from kvforensics.parsers.quoting.vocabulary import WITHHELD
 from kvforensics.replay.findings import SCHEMA
+from kvforensics.replay.model.wording import counted
 from kvforensics.replay.plain import plain
 
 from .. import api, selection, shrinking
-from ..absences import absent_request, absent_slot
+from ..absences import absent_request, absent_slot, ambiguous_request, nothing_passes
 from ..filters import Filters
 from ..folding.reading import NO_FOCUS, Focus
 from ..histories import last_owners
 from ..output import WRITERS, export, only_events, records, whole_file
 from ..protection import check_output, refuse_inputs
 from ..queries import query
-from ..render import tables, terminal, words
+from ..render import diffs, terminal, words
+from ..render import events as event_screens
 from ..render.comparisons import show_comparison
 from ..render.headline import headline
 from ..render.html.page import is_a_report, render_report
@@ -35,9 +37,25 @@ def _write(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def _say_if_absent(events: pl.DataFrame, rid: str | None, slot: int | None, pool: str | None) -> None:
-    if absence := absent_request(events, rid) if rid else absent_slot(events, slot or 0, pool):
-        print(words.safe(f"kvforensics: {absence}"), file=sys.stderr)
+def _warn(warning: str | None) -> None:
+    if warning:
+        print(words.safe(f"kvforensics: {warning}"), file=sys.stderr)
+
+
+def _absence(events: pl.DataFrame, rid: str | None, slot: int | None, pool: str | None) -> str | None:
+    return absent_request(events, rid) if rid else None if slot is None else absent_slot(events, slot, pool)
+
+
+def _show_table(table: pl.DataFrame, is_event_table: bool, is_a_count: bool) -> None:
+    """A pipe gets all of it."""
+    if not sys.stdout.isatty():
+        (event_screens.show_events if is_event_table else event_screens.show_frame)(table)
+    elif is_event_table:
+        event_screens.show_events_to_fit(table)
+    elif is_a_count:
+        event_screens.show_counts_to_fit(table)
+    else:
+        event_screens.show_frame_to_fit(table)
 
 
 class Actions:
@@ -72,20 +90,18 @@ class Actions:
             table = selection.storable(events, filters)
         else:
             table = only_events(events.filter(selection.wanted(events, filters)))
-        if is_event_table and (filters.rid or filters.slot is not None):
-            _say_if_absent(events, filters.rid, filters.slot, pool=None)
+        if is_event_table and table.select(is_kind(*NOT_EVENTS).all()).item():
+            _warn(_absence(events, filters.rid, filters.slot, pool=None) or nothing_passes(events))
+        elif filters.rid:
+            _warn(ambiguous_request(events, filters.rid))
         if sql:
             table = query(table, sql)
         if output:
             export(table, output, is_event_table)
         elif as_json:
             print("[" + ",\n".join(records(table)) + "]")
-        elif is_event_table and sys.stdout.isatty():
-            tables.show_events_to_fit(table)
-        elif is_event_table:
-            tables.show_events(table)
         else:
-            tables.show_frame(table)
+            _show_table(table, is_event_table, is_a_count=count and not sql)
 
     def diff(self, at: str, as_json: bool) -> int:
         events = read(self.inputs, Focus(when=at))
@@ -93,7 +109,7 @@ class Actions:
         if as_json:
             print_json(diff.to_dict())
         else:
-            tables.show_diff(diff, boots=events["boot"].drop_nulls().n_unique())
+            diffs.show_diff(diff, boots=events["boot"].drop_nulls().n_unique())
         return diff.exit_code
 
     def compare(self, good_boot: str | None, bad_boot: str | None, as_json: bool) -> None:
@@ -110,7 +126,9 @@ class Actions:
         events = read(self.inputs, Focus(rid=rid))
         history = api.history(events, slot=slot, rid=rid, pool=pool, boot=self.inputs.boot, whole_lines=whole_lines)
         if not history.events:
-            _say_if_absent(events, rid, slot, pool)
+            _warn(_absence(events, rid, slot, pool))
+        elif rid:
+            _warn(ambiguous_request(events, rid))
         if history.is_partial:
             print("kvforensics: parts of a trace are left out, so this history has gaps.", file=sys.stderr)
         if as_json:
@@ -153,7 +171,8 @@ class Actions:
         else:
             caveat = "; fewer may do" if shrunk.exhausted else ""
             print(words.safe(f"{words.title(finding)}  {words.subject(finding)}"))
-            print(f"Cut {events:,} events to {len(shrunk.lines)} lines{caveat}.")
+            print(f"Cut {events:,} events to {counted(len(shrunk.lines), 'line')}{caveat}.")
+            print(words.safe(f"Wrote {' and '.join(map(str, contents))}."))
 
     def report(self, output: Path, force: bool, as_json: bool) -> None:
         check_output(output, self.inputs.logs, self.inputs.formats, force, is_ours=is_a_report)

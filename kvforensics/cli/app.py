@@ -10,7 +10,7 @@ import typer
 
 from kvforensics.parsers.errors import InputError
 
-from ..filters import Filters
+from ..filters import Filters, listed, rank_as_printed, rid_as_printed
 from ..recorder import launch
 from ..version import __version__
 from . import mistakes
@@ -100,8 +100,8 @@ def events(
     output: Annotated[Path | None, option("-o", "--output", help="A .parquet, .csv or .jsonl file.")] = None,
     sql: Annotated[str | None, option(help="A query on the table `events`.", metavar="QUERY")] = None,
     count: Annotated[bool, option("--count", help="Count by kind and rank, zeros included.")] = False,
-    rank: Annotated[list[str] | None, option(help="Only this rank; may repeat.", metavar="TAG")] = None,
-    kind: Annotated[list[str] | None, option(help="Only this kind or station; may repeat.", metavar="NAME")] = None,
+    rank: Annotated[list[str] | None, option(help="Only these ranks, such as TP0,TP1.", metavar="TAG")] = None,
+    kind: Annotated[list[str] | None, option(help="Only these kinds; --count lists them.", metavar="NAME")] = None,
     rid: Rid = None,
     slot: Slot = None,
     since: Annotated[str | None, option(help=f"From {WHEN}.", metavar="WHEN")] = None,
@@ -113,7 +113,9 @@ def events(
 ) -> None:
     """List, count, query or export the lines of known formats."""
     mistakes.refuse_a_dash(output)
-    filters = Filters(rank or (), kind or (), rid, slot, since, until, boot)
+    filters = Filters(
+        [*map(rank_as_printed, listed(rank))], listed(kind), rid_as_printed(rid), slot, since, until, boot
+    )
     _actions(Inputs(logs, formats, boot)).events(filters, count, sql, output, force, as_json)
 
 
@@ -176,7 +178,7 @@ def history(
 ) -> None:
     """List the lines of one slot or request, on every rank."""
     mistakes.refuse_a_stray_value("history", logs)
-    _actions(Inputs(logs, formats, boot)).history(slot, rid, pool, whole_lines, as_json)
+    _actions(Inputs(logs, formats, boot)).history(slot, rid_as_printed(rid), pool, whole_lines, as_json)
 
 
 @_command("replay boot.log --device cuda --until first", "replay run --engine sglang")

@@ -2,9 +2,10 @@
 
 import contextlib
 import io
+import re
 
 import pytest
-from support import FIXTURES, LEAK, SPLIT, run
+from support import FIXTURES, LEAK, SPLIT, log, prefill, run
 
 from kvforensics import cli
 
@@ -35,7 +36,40 @@ def test_an_id_that_is_not_there_gets_the_nearest(command, log, subject, words):
 
 
 def test_an_id_that_is_there_gets_no_hint():
-    assert run("events", LEAK, "--slot", 16, "--kind", "flush").stderr == ""
+    assert run("events", LEAK, "--slot", 16).stderr == run("history", LEAK, "--rid", "6649").stderr == ""
+
+
+def test_an_id_like_none_gets_no_false_neighbours():
+    assert "or one like it; the log's ids look like " in run("history", LEAK, "--rid", "zzz").stderr
+
+
+@pytest.mark.parametrize("command", ["history", "events"])
+def test_the_start_of_several_ids_does_not_pass_for_one_request(command):
+    assert "2 requests begin with 6, and all are shown: 664901103e55, 6d15" in run(command, LEAK, "--rid", "6").stderr
+
+
+@pytest.mark.parametrize("filters", [["--since", "23:00"], ["--slot", 16, "--kind", "flush"]])
+def test_filters_that_leave_nothing_say_so(filters):
+    done = run("events", LEAK, *filters)
+    assert (done.returncode, done.stdout) == (0, "")
+    assert "no event passes" in done.stderr and "from 2026-09-04 21:17:02 to 2026-09-04 21:20:10" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("events --rank tp0,TP2 --kind alloc,free", "events --rank TP0 --rank TP2 --kind alloc --kind free"),
+        ("history --rid rid='664901103e55',", "history --rid 664901103e55"),
+    ],
+)
+def test_ranks_and_ids_are_taken_as_typed_or_pasted(typed, meant):
+    assert run(*typed.split(), LEAK).stdout == run(*meant.split(), LEAK).stdout != ""
+
+
+@pytest.mark.parametrize(("column", "hint"), [("rnak", "did you mean rank"), ("zzz", "limit 0` lists them")])
+def test_an_unknown_column_gets_the_nearest(column, hint):
+    assert hint in run("events", LEAK, "--sql", f"select {column} from events").stderr
+    assert "fwd_ct" in run("events", LEAK, "--sql", "select * from events limit 0").stdout
 
 
 def test_a_diff_names_the_boot_that_its_time_falls_in(tmp_path):
@@ -45,16 +79,50 @@ def test_a_diff_names_the_boot_that_its_time_falls_in(tmp_path):
         assert f"in boot {boot} of 2" in " ".join(run("diff", path, "--at", f"2026-09-{day} 21:26:54").stdout.split())
 
 
-def test_events_at_a_terminal_fit_it(monkeypatch):
-    monkeypatch.setenv("COLUMNS", "90")
-    terminal = io.StringIO()
-    terminal.isatty = lambda: True
-    with contextlib.redirect_stdout(terminal):
-        cli.run(["events", str(LEAK)])
-    heading, *lines = terminal.getvalue().splitlines()
-    assert heading.split() == ["place", "time", "rank", "kind", "text"]
-    assert len(lines) == len(run("events", LEAK).stdout.splitlines()) and max(map(len, lines)) == 90
-    assert all(line.startswith("leak_on_every_rank.log:") for line in lines)
+@pytest.fixture
+def at_a_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("NO_COLOR", "1")
+
+    def lines(*arguments):
+        terminal = io.StringIO()
+        terminal.isatty = lambda: True
+        with contextlib.redirect_stdout(terminal):
+            cli.run(list(map(str, arguments)))
+        return terminal.getvalue().splitlines()
+
+    return lines
+
+
+def test_events_at_a_terminal_fit_it(at_a_terminal):
+    heading, *lines = at_a_terminal("events", LEAK)
+    assert heading.split() == ["line", "time", "rank", "kind", "text"]
+    assert len(lines) == len(run("events", LEAK).stdout.splitlines()) and max(map(len, lines)) == 80
+
+
+def test_long_file_names_do_not_squeeze_out_the_text(at_a_terminal, write):
+    logs = [write(log(f"TP{n} | {prefill(5)}"), f"a_long_name_for_the_log_of_node{n}.log") for n in (0, 1)]
+    place, text = at_a_terminal("events", *logs)[-2:]
+    assert place.startswith("a_long_name_for_the_log_of_node1.log:1") and "#new-token: 5" in text
+
+
+def test_zeros_and_empty_columns_share_a_sentence_at_a_terminal(at_a_terminal):
+    counts = at_a_terminal("events", LEAK, "--count")
+    assert len(counts) < 30 and " admit," in " ".join(counts).partition("0 on every rank:")[2]
+    rows = at_a_terminal("events", LEAK, "--sql", "select * from events limit 2")
+    assert len(rows) < 30 and " fwd_ct," in " ".join(rows).partition("Empty in every row:")[2]
+
+
+def test_a_diff_of_many_stock_ranks_has_a_row_for_each(write):
+    path = write(log(*(f"DP{n} TP{n} +1 | {prefill(5, usage=n // 2 / 10)}" for n in range(16))))
+    rows = [line.split() for line in run("diff", path).stdout.splitlines() if re.match(r"DP\d", line)]
+    assert [(row[0], row[3]) for row in rows] == [(f"DP{n}", f"21:00:{n + 1:02}") for n in range(16)]
+
+
+def test_a_diff_says_whose_last_line_it_shows_and_in_which_file(write):
+    logs = [write(log(f"PP{n} +{n} | {prefill(5)}"), f"node{n}.log") for n in (0, 1)]
+    screen = run("diff", *logs).stdout
+    assert "at the end" in screen and "of PP0" in screen and "in node0.log" in screen
 
 
 def test_boots_that_failed_alike_are_counted(tmp_path):
@@ -89,9 +157,9 @@ def test_boots_that_failed_alike_are_counted(tmp_path):
     ],
 )
 def test_a_slip_is_told_what_to_type_and_writes_nothing(arguments, hint, write, tmp_path):
-    log = write(LEAK.read_text(), "boot.log.1")
+    path = write(LEAK.read_text(), "boot.log.1")
     done = run(*arguments, cwd=tmp_path)
-    assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [log]) and hint in done.stderr
+    assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [path]) and hint in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,92 @@
+"""The screens of `events`."""
+
+import sys
+
+import polars as pl
+
+from kvforensics.replay.model.wording import spell_ranks
+
+from .screen import Screen
+from .words import clock, safe, short_name
+
+MIN_TEXT_WIDTH = 30
+
+
+def show_counts_to_fit(counts: pl.DataFrame) -> None:
+    """For a terminal: the kinds that no rank has share one sentence."""
+    is_absent = pl.sum_horizontal(pl.exclude("kind")) == 0
+    absent = counts.filter(is_absent)["kind"]
+    if len(absent) < counts.height:
+        show_frame(counts.filter(~is_absent))
+    if len(absent):
+        _note(f"0 on every rank: {', '.join(absent)}.")
+
+
+def show_frame_to_fit(frame: pl.DataFrame) -> None:
+    """For a terminal: `select *` has some 70 columns, and a few rows fill few of them."""
+    empty = [column.name for column in frame.iter_columns() if not column.count()]
+    if len(empty) in (0, frame.width):
+        show_frame(frame)
+    else:
+        show_frame(frame.drop(empty))
+        _note(f"Empty in every row: {', '.join(empty)}.")
+
+
+def _note(text: str) -> None:
+    screen = Screen()
+    screen.say(text, hang=2, dim=True)
+    print()
+    screen.show()
+
+
+def show_frame(frame: pl.DataFrame) -> None:
+    """Counts and query results, in as many blocks of columns as the width needs. Each block repeats the first."""
+    first, *others = (_padded(column) for column in frame.iter_columns())
+    width = Screen().width
+    blocks = [[first]]
+    for column in others:
+        is_full = sum(len(shown[0]) for shown in blocks[-1]) + len(column[0]) > width
+        if is_full and len(blocks[-1]) > 1:
+            blocks.append([first])
+        blocks[-1].append(column)
+    texts = ["".join(safe("".join(row).rstrip()) + "\n" for row in zip(*block, strict=True)) for block in blocks]
+    sys.stdout.write("\n".join(texts))
+
+
+def _padded(column: pl.Series) -> list[str]:
+    cells = [column.name, *("" if value is None else safe(str(value)) for value in column.to_list())]
+    width = max(map(len, cells)) + 2
+    return [cell.ljust(width) for cell in cells]
+
+
+def show_events(events: pl.DataFrame) -> None:
+    """One line for each event, unfolded, for grep and less."""
+    for file, line, time, rank, kind, text in events.select("file", "line", "time", "rank", "kind", "text").iter_rows():
+        sys.stdout.write(safe(f"{file}:{line}  {clock(time)}  {rank or '-'}  {kind}  {text}") + "\n")
+
+
+def show_events_to_fit(events: pl.DataFrame) -> None:
+    """For a terminal: in columns, with each text cut at the edge. Where they leave it no room, it goes below."""
+    if events.is_empty():
+        return
+    width, heads = Screen().width, _heads(events)
+    widths = [max(len(column.name), *map(len, column.unique())) for column in heads.iter_columns()]
+    has_room = width - sum(widths) - 2 * len(widths) >= MIN_TEXT_WIDTH
+    for row, text in zip([heads.columns, *heads.iter_rows()], ["text", *events["text"].fill_null("-")], strict=True):
+        head = "  ".join(cell.ljust(wide) for cell, wide in zip(row, widths, strict=True))
+        for line in [f"{head}  {text}"] if has_room else [head, f"    {text}"]:
+            shown = safe(line).rstrip()
+            sys.stdout.write((shown if len(shown) <= width else shown[: width - 3] + "...") + "\n")
+
+
+def _heads(events: pl.DataFrame) -> pl.DataFrame:
+    """Each event's place, time, rank and kind, as briefly as they can be told apart."""
+    files = tuple(events["file"].unique())
+    names = pl.col("file").cast(pl.String).replace({file: short_name(file, files) for file in files})
+    ranks = {rank: spell_ranks([rank]) for rank in events["rank"].drop_nulls().unique()}
+    return events.select(
+        pl.format("{}:{}", names, "line").alias("place") if files[1:] else pl.col("line").cast(pl.String),
+        time=pl.col("time").dt.strftime("%H:%M:%S"),
+        rank=pl.col("rank").cast(pl.String).replace(ranks),
+        kind=pl.col("kind").cast(pl.String),
+    ).fill_null("-")
