@@ -112,7 +112,7 @@ class Actions:
             diffs.show_diff(diff, boots=events["boot"].drop_nulls().n_unique())
         return diff.exit_code
 
-    def compare(self, good_boot: str | None, bad_boot: str | None, as_json: bool) -> None:
+    def compare(self, good_boot: str | None, bad_boot: str | None, whole: bool, as_json: bool) -> None:
         """The inputs are the good log and the bad one, which may be the same."""
         paths = {os.path.realpath(log): log for log in self.inputs.logs}.values()
         good, *bad = (read(self.inputs._replace(logs=[path])) for path in paths)
@@ -120,7 +120,7 @@ class Actions:
         if as_json:
             print_json(comparison.to_dict())
         else:
-            show_comparison(comparison)
+            show_comparison(comparison, whole)
 
     def history(self, slot: int | None, rid: str | None, pool: str | None, whole_lines: bool, as_json: bool) -> None:
         events = read(self.inputs, Focus(rid=rid))

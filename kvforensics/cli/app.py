@@ -113,9 +113,8 @@ def events(
 ) -> None:
     """List, count, query or export the lines of known formats."""
     mistakes.refuse_a_dash(output)
-    filters = Filters(
-        [*map(rank_as_printed, listed(rank))], listed(kind), rid_as_printed(rid), slot, since, until, boot
-    )
+    ranks = [rank_as_printed(typed) for typed in listed(rank)]
+    filters = Filters(ranks, listed(kind), rid_as_printed(rid), slot, since, until, boot)
     _actions(Inputs(logs, formats, boot)).events(filters, count, sql, output, force, as_json)
 
 
@@ -156,11 +155,12 @@ def compare(
         str | None, option(help="Which boot of GOOD. Default: its latest healthiest.", metavar="N")
     ] = None,
     bad_boot: Annotated[str | None, option(help="Which boot of BAD. Default: its latest worst.", metavar="N")] = None,
+    whole: Annotated[bool, option("--all", help="Show the lesser differences too.")] = False,
     as_json: Json = False,
     formats: Formats = None,
 ) -> None:
     """Show what changed between a good boot and a bad one. What may bear on the failure comes first."""
-    _actions(Inputs([good, bad or good], formats)).compare(good_boot, bad_boot, as_json)
+    _actions(Inputs([good, bad or good], formats)).compare(good_boot, bad_boot, whole, as_json)
 
 
 @_command("history boot.log --slot 7", "history run --rid 664901103e55")

@@ -1,8 +1,10 @@
 """Which differences are of a sort that could lead to a failure. It orders them, and proves nothing."""
 
 import re
+from enum import IntEnum, auto
 from typing import NamedTuple
 
+from kvforensics.parsers.formats.kinds import Stage
 from kvforensics.parsers.formats.signatures import Cause, Manner
 from kvforensics.replay.analysis import Case
 from kvforensics.replay.findings import FindingKind
@@ -10,54 +12,91 @@ from kvforensics.replay.findings import FindingKind
 from .differences import Difference, Topic
 
 
+class Bearing(IntEnum):
+    """In the order in which they are shown."""
+
+    NAMED = auto()  # by the error
+    OTHER_CODE = auto()  # another release or model may bear on any failure
+    CLOSE = auto()
+    MEASURED = auto()
+    LOOSE = auto()
+    NONE = auto()
+
+
 class Concern(NamedTuple):
     failures: tuple[str, ...]  # a crash's cause, detail or activity, or a kind of finding
     topics: tuple[Topic, ...]
-    words: str  # in an argument's name, or in a warning
+    close: str  # in the name of an argument that governs it
+    loose: str  # in that of any other, or in a warning
 
 
 CONCERNS = (
     Concern(
         (Cause.DEVICE_OOM, Manner.OCCUPIED),
         (Topic.MEMORY, Topic.POOL, Topic.BATCHES, Topic.RANKS),
-        r"mem|prefill|graph|max_running|max_total|context|dtype|quantiz|model_path|speculative|lora|_size$",
+        r"mem_fraction|chunked_prefill|max_prefill|max_running|max_total|graph_max_bs|^(quantization|[tpde]p_size)$",
+        r"(\b|_)mem|prefill|graph|context|dtype|quantiz|speculative|lora|(cache|page|cp)_size$",
     ),
     Concern(
         (Cause.POOL_EXHAUSTED, FindingKind.OVER_ADMISSION, "in a retraction"),
         (Topic.POOL, Topic.USAGE, Topic.RETRACTIONS, Topic.BATCHES),
-        r"mem_fraction|prefill|max_running|max_total|page_size|schedule|speculative|mamba|swa|radix",
+        r"mem_fraction|max_running|max_total|page_size|schedule_conservativeness",
+        r"prefill|schedule|speculative|mamba|swa|radix",
     ),
     Concern(
         (Cause.LEDGER_CHECK, *(kind for kind in FindingKind if kind != FindingKind.DIVERGENCE)),
         (Topic.RETRACTIONS, Topic.USAGE),
-        r"cache|radix|page_size|mamba|swa|speculative|session|overlap|disaggregation|priority|chunk|pp_size",
+        r"radix|hierarchical|page_size|speculative_algorithm|overlap|disaggregation_mode",
+        r"cache|mamba|swa|speculative|session|disaggregation|priority|chunk|[tp]p_size",
     ),
     Concern(
         (Cause.COLLECTIVE, Cause.WATCHDOG, Cause.HANG, Cause.PEER_LOST, FindingKind.DIVERGENCE),
         (Topic.RANKS,),
-        r"[tpde]p_size|nnodes|dp_attention|timeout|nccl|all_?reduce|a2a|deepep|overlap|disaggregation|hicache",
+        r"[tpde]p_size|nnodes|dp_attention|timeout|nccl",
+        r"all_?reduce|a2a|deepep|overlap|disaggregation|hicache",
     ),
     Concern(
-        (Manner.DEVICE_FAULT, Manner.NATIVE_CRASH), (), r"backend|graph|compile|dtype|quantiz|speculative|page_size"
+        (Manner.DEVICE_FAULT, Manner.NATIVE_CRASH), (), r"backend|graph|compile", r"dtype|quantiz|speculative|page_size"
     ),
-    Concern((Manner.MODEL,), (), r"model_path|load_format|quantiz|dtype|revision|[te]p_size|remote_code"),
+    Concern(
+        (Manner.MODEL,), (), r"load_format|^quantization|^revision|remote_code", r"quantiz|dtype|revision|[te]p_size"
+    ),
 )
+# A server that fails this early has made no pool and run no batch, so only these arguments have had an effect.
+IN_EFFECT: dict[Stage | None, str] = {
+    Stage.DISTRIBUTED_INIT: r"p_size|nnodes|dp_attention|dist_|nccl|all_?reduce|a2a",
+    Stage.LOAD_WEIGHTS: r"p_size|nnodes|dp_attention|dist_|nccl|model|load|weight|quantiz|^dtype|revision|remote_code"
+    r"|speculative_algorithm|lora|memory_saver",
+}
 
 
-def bears_on(difference: Difference, bad: Case) -> bool:
-    """Another release may bear on any failure, and so may an argument that the error names."""
+def bearing(difference: Difference, bad: Case) -> Bearing:
+    crash, what = bad.crash, difference.what
     failures: set[str | None] = {found.kind for found in bad.findings[:1]}
-    failures |= {bad.crash.cause, bad.crash.detail, bad.crash.activity} if bad.crash else set()
+    failures |= {crash.cause, crash.detail, crash.activity} if crash else set()
     if not failures:
-        return False
+        return Bearing.NONE
     concerns = [concern for concern in CONCERNS if failures.intersection(concern.failures)]
-    has_their_words = any(re.search(concern.words, difference.what, re.IGNORECASE) for concern in concerns)
-    if difference.topic == Topic.ARGUMENT:
-        return has_their_words or _is_named(difference.what, bad.crash.message or bad.crash.error if bad.crash else "")
-    if difference.topic == Topic.WARNING:
-        return has_their_words and difference.good is None
-    return difference.topic == Topic.RELEASE or any(difference.topic in concern.topics for concern in concerns)
+    if difference.topic == Topic.RELEASE or what == "model_path":
+        return Bearing.OTHER_CODE
+    if difference.topic not in (Topic.ARGUMENT, Topic.WARNING):
+        return Bearing.MEASURED if any(difference.topic in each.topics for each in concerns) else Bearing.NONE
+    is_an_argument = difference.topic == Topic.ARGUMENT
+    if is_an_argument and crash and _is_named(what, crash.message or crash.error):
+        return Bearing.NAMED
+    if not _has(IN_EFFECT.get(crash.stage if crash else None, ""), what) or not (is_an_argument or difference.bad):
+        return Bearing.NONE
+    if any(_has(each.close, what) for each in concerns):
+        return Bearing.CLOSE if is_an_argument else Bearing.LOOSE
+    return Bearing.LOOSE if any(_has(each.loose, what) for each in concerns) else Bearing.NONE
+
+
+def _has(words: str, text: str) -> bool:
+    return re.search(words, text, re.IGNORECASE) is not None
 
 
 def _is_named(argument: str, error: str) -> bool:
-    return re.search(rf"\b{argument.replace('_', '[-_ ]')}\b", error, re.IGNORECASE) is not None
+    """A name of one word, such as `device`, is in many an error by chance."""
+    return _has(
+        rf"\b{argument.replace('_', '[-_ ]')}\b" if "_" in argument else rf"--{argument}\b|\b{argument}=", error
+    )

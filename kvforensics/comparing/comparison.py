@@ -12,7 +12,7 @@ from kvforensics.replay.analysis import Case, open_cases, summarize
 from kvforensics.replay.findings import SCHEMA, Analysis, BootSummary
 from kvforensics.replay.plain import INTERNAL, plain
 
-from .bearing import bears_on
+from .bearing import Bearing, bearing
 from .differences import Difference, differences
 from .sides import Side
 
@@ -43,15 +43,17 @@ def compare_boots(good: pl.DataFrame, bad: pl.DataFrame, good_boot: Choice, bad_
         raise InputError("that is one boot; give a second log, or choose two boots with --good-boot and --bad-boot")
     best = _best(candidates, worst if good is bad else None)
     sides = Side(best), Side(worst)
-    found = [replace(each, bears_on_the_failure=bears_on(each, worst)) for each in differences(*sides)]
+    bearings = {each: bearing(each, worst) for each in differences(*sides)}
+    found = [
+        replace(each, bears_on_the_failure=bearings[each] != Bearing.NONE)
+        for each in sorted(bearings, key=bearings.__getitem__)
+    ]
     analyses = summarize(good, [best]), summarize(bad, [worst])
     return Comparison(
         good=analyses[0].boots[0],
         bad=analyses[1].boots[0],
-        differences=tuple(sorted(found, key=lambda each: not each.bears_on_the_failure)),
-        blind_spots=tuple(
-            spot for name, side in zip(("good", "bad"), sides, strict=True) for spot in _spots(name, side)
-        ),
+        differences=tuple(found),
+        blind_spots=(*_doubts(best, worst), *_spots("good", sides[0]), *_spots("bad", sides[1])),
         analyses=analyses,
     )
 
@@ -72,6 +74,13 @@ def _best(cases: list[Case], bad: Case | None) -> Case:
         return _trouble(case), bad is not None and case.boot.number > bad.boot.number, -case.boot.number
 
     return min(cases, key=badness)
+
+
+def _doubts(good: Case, bad: Case) -> Iterator[str]:
+    if any(_trouble(good)) and not any(_trouble(bad)):
+        yield "Only the good boot failed, so the two may be swapped: GOOD comes first."
+    elif any(_trouble(good)):
+        yield "The good boot failed too, so the cause may lie in what they share."
 
 
 def _spots(name: str, side: Side) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Each topic in which two boots can differ. A topic that one of the logs says nothing of is no difference."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import auto
@@ -9,16 +10,19 @@ import polars as pl
 
 from kvforensics.parsers.events import StageEvent
 from kvforensics.parsers.formats.kinds import Kind, Stage, Word
+from kvforensics.parsers.quoting.vocabulary import WITHHELD
 from kvforensics.replay.crash.startup import DOING
 from kvforensics.replay.model.boot import Boot
 from kvforensics.replay.model.pools import POOLS
 from kvforensics.replay.model.wording import counted
 
-from .sides import Side
+from .sides import Side, Warned
 
 # These differ between any two starts or nodes.
-INCIDENTAL = ("random_seed", "port", "nccl_port", "host", "dist_init_addr", "node_rank", "base_gpu_id")
+INCIDENTAL = ("random_seed", "port", "host", "dist_init_addr", "node_rank", "base_gpu_id")
 MAX_NAMED = 3
+MIN_WORDS = 3  # of a warning that can be read
+OWN_ARGUMENTS = "arguments that only its release has"
 
 
 class Topic(Word):
@@ -140,7 +144,7 @@ def _releases(good: Side, bad: Side) -> Iterator[Difference]:
         own = [
             [name for name in one.arguments if name not in other.arguments] for one, other in ((good, bad), (bad, good))
         ]
-        yield Difference(Topic.RELEASE, "arguments that only its release has", _some_of(own[0]), _some_of(own[1]))
+        yield Difference(Topic.RELEASE, OWN_ARGUMENTS, _some_of(own[0]), _some_of(own[1]))
 
 
 def _some_of(names: list[str]) -> str:
@@ -152,16 +156,28 @@ def _arguments(good: Side, bad: Side) -> Iterator[Difference]:
     for name, value in good.arguments.items():
         other = bad.arguments.get(name, value)
         # A stored table has no quotes.
-        if value.strip("'") != other.strip("'") and name not in INCIDENTAL:
+        if value.strip("'") != other.strip("'") and name not in INCIDENTAL and not name.endswith("_port"):
             yield Difference(Topic.ARGUMENT, name, good.shown(name), bad.shown(name))
 
 
 def _warnings(good: Side, bad: Side) -> Iterator[Difference]:
     if good.warnings is None or bad.warnings is None:
         return
-    for gist, warning in bad.warnings.items():
-        if gist not in good.warnings:
-            yield Difference(Topic.WARNING, warning.text, None, warning.place)
-    for gist, warning in good.warnings.items():
-        if gist not in bad.warnings:
-            yield Difference(Topic.WARNING, warning.text, warning.place, None)
+    for warning in _only_in(bad.warnings, good.warnings):
+        yield Difference(Topic.WARNING, warning.text, None, warning.place)
+    for warning in _only_in(good.warnings, bad.warnings):
+        yield Difference(Topic.WARNING, warning.text, warning.place, None)
+
+
+def _only_in(ours: dict[str, Warned], theirs: dict[str, Warned]) -> Iterator[Warned]:
+    """A gist tells -1 from 8, so the words are compared too."""
+    known = {words for warning in theirs.values() if (words := legible_words(warning.text))}
+    return (
+        warning for gist, warning in ours.items() if gist not in theirs and legible_words(warning.text) not in known
+    )
+
+
+def legible_words(warning: str) -> tuple[str, ...]:
+    """Empty if too few are shown to tell what it says."""
+    words = re.findall(r"(?<!\S)[A-Za-z][A-Za-z_]+(?=[.,:]?(?:\s|$))", warning.replace(WITHHELD, "?"))
+    return tuple(words) if len(words) >= MIN_WORDS else ()

@@ -118,3 +118,54 @@ def test_a_stored_table_whose_log_is_gone_still_compares_what_it_kept(compared, 
 def test_recordings_compare_their_releases_and_pools():
     comparison = kvforensics.compare(FIXTURES / "v2", FIXTURES / "reruns/session_timeout")
     assert ("release", "1.0.1", "0.5.14") in [(each.topic, each.good, each.bad) for each in comparison.differences]
+
+
+def names(done):
+    """Of the first part of the screen."""
+    part = done.stdout.partition("(good -> bad):\n")[2].partition("\n\n")[0]
+    return [line.split("  ")[1] for line in part.splitlines()]
+
+
+def test_many_arguments_bury_neither_the_chief_one_nor_what_was_measured(compared):
+    def many(value):
+        return {f"lora_{letter}": value for letter in "abcdefghijklmn"} | {"chunked_prefill_size": value}
+
+    good, bad = boot(**many(1)), boot(*OUT_OF_MEMORY, free=1.5, **many(2))
+    shown = names(compared(good, bad))
+    assert shown[:2] == ["chunked_prefill_size", "free after allocating the pools"] and "more with --all" in shown[-1]
+    assert names(compared(good, bad, "--all"))[-1] == "lora_n"
+
+
+def test_arguments_that_change_with_another_and_ports_stay_off_the_screen(compared):
+    good = boot(speculative_algorithm=None, speculative_num_steps=None, disaggregation_bootstrap_port=1)
+    bad = boot(*OUT_OF_MEMORY, speculative_algorithm="EAGLE", speculative_num_steps=3, disaggregation_bootstrap_port=2)
+    assert names(compared(good, bad)) == ["speculative_algorithm", "1 more with --all."]
+    assert [row[1] for row in rows(compared(good, bad, "--json"))] == ["speculative_algorithm", "speculative_num_steps"]
+    bad[-1] = "ValueError: --speculative-num-steps is too large"
+    assert names(compared(good, bad)) == ["speculative_num_steps"]
+
+
+def test_what_had_no_effect_yet_does_not_bear_on_a_failure_in_start_up(compared):
+    loading = "TP0,TP1 +1 | Load weight begin. avail mem=30.00 GB"
+    bad = [boot(context_length=9, quantization=None)[0], loading, *OUT_OF_MEMORY]
+    done = compared(boot(context_length=1, quantization="fp8"), bad, "--json")
+    assert [(row[1], row[4]) for row in rows(done)] == [("quantization", True), ("context_length", False)]
+
+
+def test_an_argument_is_not_named_by_a_common_word_of_the_error(compared):
+    def bears(error):
+        return rows(compared(boot(device="cpu"), boot(*OUT_OF_MEMORY[:2], error, device="cuda"), "--json"))[0][4]
+
+    assert not bears("ValueError: the device is busy") and bears("ValueError: --device is wrong")
+
+
+def test_a_warning_that_differs_in_a_sign_or_cannot_be_read_is_not_shown(compared):
+    adjusted = " | The chunked prefill size is adjusted to {}".format
+    done = compared(boot(before=[adjusted(512)]), boot(before=[adjusted(-1), " | Qzx Wvk Jjq warning"]))
+    assert "warns" not in done.stdout and "1 more with --all" in done.stdout
+
+
+def test_a_good_boot_that_failed_is_pointed_out(compared):
+    assert "may be swapped" in compared(boot(*OUT_OF_MEMORY), boot()).stdout
+    assert "failed too" in compared(boot(*OUT_OF_MEMORY), boot(*OUT_OF_MEMORY)).stdout
+    assert "The good boot" not in compared(boot(), boot(*OUT_OF_MEMORY)).stdout
