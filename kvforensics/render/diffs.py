@@ -28,7 +28,7 @@ MOMENTS = {"first": "the first finding", "crash": "the crash", "end": "the end"}
 def show_diff(diff: Diff, boots: int = 1) -> None:
     screen = Screen()
     at = MOMENTS.get(diff.at, diff.at) + ("" if boots == 1 else f", in boot {diff.boot} of {boots}")
-    files = {each.file for each in (*diff.ranks, *diff.differences) if each.file}
+    files = {rank.file for rank in diff.ranks if rank.file} | {each.file for each in diff.differences if each.file}
     real = [difference for difference in diff.differences if not difference.lag]
     if real:
         screen.heading("DIFFERENT", f"{counted(len(real), 'real difference')} at {at}", "red")
@@ -84,10 +84,8 @@ def _show_counters(ranks: Sequence[Snapshot], files: set[str], width: int) -> No
             figures = [rank.step, *map(dict(rank.counters).get, names)]
             cells = ["" if figure is None else str(figure) for figure in figures]
             rows.append([safe(spell_ranks([rank.rank])), *ledger_cells(rank)["last line"], *cells])
-        columns = [
-            column for column in zip(["rank", "last line", "step", *names], *rows, strict=True) if any(column[1:])
-        ]
-        header, *shown = zip(*columns, strict=True)
+        columns = zip(["rank", "last line", "step", *names], *rows, strict=True)
+        header, *shown = zip(*(column for column in columns if any(column[1:])), strict=True)
         print(f"\n{safe(short_name(file, files))}" if file and len(files) > 1 else "")
         _print_table(header, shown, width)
 
