@@ -43,13 +43,19 @@ def query(events: pl.DataFrame, sql: str) -> pl.DataFrame:
     try:
         return context.execute(sql, eager=True)
     except pl.exceptions.PolarsError as error:
-        raise InputError(f"--sql: {_complaint(str(error).splitlines()[0], events.columns)}") from None
+        raise InputError(f"--sql: {_complaint(str(error).splitlines()[0], sql, events.columns)}") from None
 
 
-def _complaint(message: str, columns: list[str]) -> str:
-    """polars lists every column, which does not fit a line."""
+def _complaint(message: str, sql: str, columns: list[str]) -> str:
+    """polars speaks of its own types, and lists every column, which does not fit a line."""
+    if message.startswith("cannot compare 'date"):
+        return (
+            "a time needs its date and type, as in time > timestamp '2026-09-04 21:29:28'; or use --since and --until"
+        )
     if not (unknown := re.match(r'unable to find column "([^"]*)"', message)):
         return f"{message} (the table is called `events`)"
+    if re.search(rf'[=(,]\s*"{re.escape(unknown[1])}"', sql) and not get_close_matches(unknown[1], columns):
+        return f"double quotes name a column; write the value as '{unknown[1]}'"
     likely = get_close_matches(unknown[1].lower(), columns)
     hint = f"did you mean {' or '.join(likely)}?" if likely else "`select * from events limit 0` lists them"
     return f"there is no column {unknown[1]}; {hint}"

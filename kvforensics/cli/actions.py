@@ -26,7 +26,7 @@ from ..queries import query
 from ..render import diffs, terminal, words
 from ..render import events as event_screens
 from ..render.comparisons import show_comparison
-from ..render.headline import headline
+from ..render.headline import headline_of_one_boot
 from ..render.html.page import is_a_report, render_report
 from .inputs import Inputs, View
 from .verdict import print_json, print_verdict, read
@@ -129,6 +129,8 @@ class Actions:
             _warn(_absence(events, rid, slot, pool))
         elif rid:
             _warn(ambiguous_request(events, rid))
+        elif self.inputs.boot is None and (boots := events["boot"].drop_nulls().n_unique()) > 1:
+            _warn(f"each of the log's {boots} boots has a slot {slot} of its own; `--boot N` picks one.")
         if history.is_partial:
             print("kvforensics: parts of a trace are left out, so this history has gaps.", file=sys.stderr)
         if as_json:
@@ -181,5 +183,5 @@ class Actions:
         if as_json:
             print_json(analysis.to_dict())
         else:
-            print(words.safe("  ".join(headline(analysis))))
+            print(words.safe("  ".join(headline_of_one_boot(analysis))))
             print(words.safe(f"Wrote {output} ({len(page) >> 10:,} KiB)."))

@@ -16,6 +16,14 @@ def worst_boot(analysis: Analysis) -> BootSummary:
     return next(boot for boot in analysis.boots if boot.verdict == analysis.verdict)
 
 
+def headline_of_one_boot(analysis: Analysis) -> Headline:
+    """For an output that does not list the boots."""
+    label, answer = headline(analysis)
+    if len(analysis.boots) > 1 and analysis.verdict != Verdict.CLEAN:
+        answer += f" (boot {worst_boot(analysis).boot} of {len(analysis.boots)})"
+    return Headline(label, answer)
+
+
 def headline(analysis: Analysis) -> Headline:
     boot = worst_boot(analysis)
     first = next((finding for finding in analysis.findings if finding.boot == boot.boot), None)

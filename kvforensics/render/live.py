@@ -11,7 +11,7 @@ from kvforensics.replay.model.ranks import in_order
 from kvforensics.replay.model.wording import counted
 
 from ..watching.glances import Glance
-from .headline import headline
+from .headline import headline_of_one_boot
 from .story import crash_headline
 from .words import clock, place, safe, subject, title
 
@@ -26,7 +26,7 @@ def news_line(news: Finding | Crash) -> str:
 
 def last_line(analysis: Analysis) -> str:
     if not analysis.findings:  # a count of none says nothing, least of all why a verdict is inconclusive
-        return safe("  ".join(headline(analysis)))
+        return safe("  ".join(headline_of_one_boot(analysis)))
     crash = f", and a {'hang' if analysis.crash.cause == 'hang' else 'crash'}" if analysis.crash else ""
     return f"{analysis.verdict.upper()}  {counted(len(analysis.findings), 'finding')}{crash}"
 

@@ -53,7 +53,7 @@ def markdown(analysis: Analysis) -> str:
     parts.append(_list(others))
     for boot in analysis.boots[:MAX_FINDINGS]:
         if boot.crash:
-            parts += _crash(boot.crash, boot)
+            parts += _crash(boot.crash, boot, f"Crash of boot {boot.boot}" if analysis.boots[1:] else "Crash")
     if last_words := words.last_words(analysis):
         parts.append(_cited(last_words))
     server = _text(story.server_line(worst_boot(analysis)))
@@ -68,10 +68,10 @@ def _first_finding(analysis: Analysis, finding: Finding) -> list[str]:
     return [cited, *(_text(paragraph) for paragraph in paragraphs if paragraph)]
 
 
-def _crash(crash: Crash, boot: BootSummary) -> list[str]:
+def _crash(crash: Crash, boot: BootSummary, label: str) -> list[str]:
     lines = []
     for row in story.crash_rows(crash, boot.files):
         own = [*row.head.splitlines(), *row.text.splitlines()]
         lines += [f"{'' if index else row.label:8}{line}" for index, line in enumerate(own)]
     summary = _text(f"{story.crash_headline(crash).answer}. {story.crash_paragraph(crash, boot.server)}")
-    return [f"**Crash:** {summary}", _block(lines), f"**Try:** {_text(crash.advice)}" if crash.advice else ""]
+    return [f"**{label}:** {summary}", _block(lines), f"**Try:** {_text(crash.advice)}" if crash.advice else ""]

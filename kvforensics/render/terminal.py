@@ -14,7 +14,7 @@ from kvforensics.replay.ownership.operations import TREE
 from kvforensics.replay.ownership.snapshots import LOST
 
 from . import story, words
-from .headline import headline, worst_boot
+from .headline import headline, headline_of_one_boot, worst_boot
 from .screen import CITED_LINES, Screen
 from .suggestions import next_steps
 
@@ -78,7 +78,7 @@ def _boots(screen: Screen, boots: Sequence[BootSummary], shown: BootSummary) -> 
         screen.say(story.boots_line(own) if own[1:] else story.boot_line(own[0]), hang=2)
     others = len(boots) - sum(map(len, sorts))
     more = f"{counted(others, 'more boot')} in --json. " if others else ""
-    if shown is latest:
+    if shown is latest or shown.verdict == Verdict.CLEAN:
         screen.say(f"{more}Boot {shown.boot} is shown; `--boot N` picks another.", dim=True)
     else:  # whoever has a dead server may take an old failure for today's
         screen.say(f"{more}Boot {shown.boot} is shown, and is not the latest; `--boot last` shows boot {latest.boot}.")
@@ -124,7 +124,7 @@ def _coverage(screen: Screen, analysis: Analysis) -> None:
 def show_replay(result: "Replay") -> None:
     analysis, replay = result.analysis, result.replay
     screen = _screen_for(analysis)
-    screen.heading(*headline(analysis), COLOURS[analysis.verdict])
+    screen.heading(*headline_of_one_boot(analysis), COLOURS[analysis.verdict])
     screen.gap()
     if not replay.operations and replay.reproduced is None:
         screen.say(f"reproduced: {ANSWERS[replay.reproduced]:<4}{replay.reason}", hang=16)

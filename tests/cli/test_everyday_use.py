@@ -79,6 +79,20 @@ def test_a_diff_names_the_boot_that_its_time_falls_in(tmp_path):
         assert f"in boot {boot} of 2" in " ".join(run("diff", path, "--at", f"2026-09-{day} 21:26:54").stdout.split())
 
 
+@pytest.mark.parametrize(
+    ("wrong", "right"), [('rank = "TP0"', "rank = 'TP0'"), ("time > '21:19'", "time > timestamp '2026-09-04 21:29:28'")]
+)
+def test_a_query_that_is_nearly_right_is_shown_the_spelling(wrong, right):
+    refused, taken = (run("events", LEAK, "--sql", f"select n from events where {test}") for test in (wrong, right))
+    assert right.split(" ", 2)[2] in refused.stderr and taken.returncode == 0
+
+
+def test_a_slots_history_says_that_it_spans_boots(write):
+    path = write(LEAK.read_text() + LEAK.read_text().replace("2026-09-04 ", "2026-09-05 "))
+    assert "`--boot N` picks one" in run("history", path, "--slot", 16).stderr
+    assert run("history", path, "--slot", 16, "--boot", 2).stderr == ""
+
+
 @pytest.fixture
 def at_a_terminal(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")

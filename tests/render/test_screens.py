@@ -110,3 +110,10 @@ def test_a_replay_of_nothing_says_what_would_give_it_something():
 def test_watch_ends_with_the_reason_for_a_verdict_that_has_no_finding(write):
     text = log(f"TP0 | {BOOT}")
     assert spawn("watch", "-", stdin=text.encode()).stdout.splitlines() == run(write(text)).stdout.splitlines()[:1]
+
+
+def test_every_output_says_which_boot_it_is_of(write, tmp_path):
+    path = write(boots(None, "KeyError: 1", None))
+    shown = run("report", path, "-o", tmp_path / "page.html"), run("replay", path, "--device", "cpu")
+    assert all("(boot 2 of 3)" in flat(done) for done in (*shown, spawn("watch", "-", stdin=path.read_bytes())))
+    assert "**Crash of boot 2:**" in run(path, "--format", "markdown").stdout
