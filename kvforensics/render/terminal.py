@@ -1,24 +1,22 @@
 """The first screen of `analyze`, and those of `replay` and `history`."""
 
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvforensics.parsers.packed import inputs
-from kvforensics.parsers.text.sources import STDIN
 from kvforensics.replay.findings import Analysis, BootSummary, Crash, Evidence, Finding, Role, Server, Verdict
-from kvforensics.replay.model.pools import MAMBA, POOLS
+from kvforensics.replay.model.pools import POOLS
 from kvforensics.replay.model.ranks import camps
 from kvforensics.replay.model.wording import counted, spell_ranks
 from kvforensics.replay.ownership.operations import TREE
 from kvforensics.replay.ownership.snapshots import LOST
 
 from . import story, words
-from .headline import headline, worst_boot
+from .headline import headline, headline_of_one_boot, worst_boot
 from .screen import CITED_LINES, Screen
+from .suggestions import next_steps
 
 if TYPE_CHECKING:
     from ..histories import History, LastOwners
@@ -29,9 +27,11 @@ MAX_OTHERS = 4
 MAX_BLIND_SPOTS = 4
 MAX_LISTED_BOOTS = 4
 MAX_BOOTS = 8  # lines
-OWNED = {TREE: "with the tree", LOST: "as lost"}
+OWNED = {TREE: "with the tree", LOST: "as lost: it is not free, and nobody holds it"}
 MAX_CAMPS = 4
 COLOURS = {Verdict.DEFECT: "red", Verdict.CRASH: "red", Verdict.INCONCLUSIVE: "yellow", Verdict.CLEAN: "green"}
+NOTHING_REPLAYED = "Nothing was replayed."
+NO_OPERATIONS = "This log shows no draw or release; `kvforensics record` adds them."
 ANSWERS = {True: "yes", False: "no", None: "n/a"}
 
 
@@ -39,7 +39,9 @@ def _screen_for(analysis: Analysis) -> Screen:
     return Screen(tuple(file for boot in analysis.boots for file in boot.files))
 
 
-def show_analysis(analysis: Analysis, logs: Sequence[str]) -> None:
+def show_analysis(
+    analysis: Analysis, logs: Sequence[str], formats: Path | None = None, chosen_boot: int | str | None = None
+) -> None:
     screen, boot = _screen_for(analysis), worst_boot(analysis)
     findings = [finding for finding in analysis.findings if finding.boot == boot.boot]
     if len(analysis.boots) > 1:
@@ -58,11 +60,9 @@ def show_analysis(analysis: Analysis, logs: Sequence[str]) -> None:
         screen.say(f"Try: {boot.crash.advice}", hang=5)
     screen.say(story.server_line(boot))
     _coverage(screen, analysis)
-    if findings and logs and STDIN not in logs:
-        first, *others = _next_steps(analysis, findings[0], logs)
-        screen.verbatim(f"Next: kvforensics {first}")
-        for command in others:
-            screen.verbatim(f"      kvforensics {command}")
+    screen.explain_what_is_withheld()
+    for position, command in enumerate(next_steps(analysis, logs, formats, chosen_boot)):
+        screen.verbatim(f"{'' if position else 'Next:':5} kvforensics {command}")
     screen.show()
 
 
@@ -71,12 +71,17 @@ def _boots(screen: Screen, boots: Sequence[BootSummary], shown: BootSummary) -> 
     alike: dict[object, list[BootSummary]] = defaultdict(list)
     for boot in boots:
         alike[story.boot_outcome(boot) if len(boots) > MAX_LISTED_BOOTS else boot.boot].append(boot)
-    sorts = [sorted(own, key=lambda boot: boot.boot) for own in list(alike.values())[:MAX_BOOTS]]
+    latest = max(boots, key=lambda boot: boot.boot)
+    wanted_first = sorted(alike.values(), key=lambda own: shown not in own and latest not in own)
+    sorts = [sorted(own, key=lambda boot: boot.boot) for own in wanted_first[:MAX_BOOTS]]
     for own in sorted(sorts, key=lambda own: own[0].boot):
         screen.say(story.boots_line(own) if own[1:] else story.boot_line(own[0]), hang=2)
     others = len(boots) - sum(map(len, sorts))
     more = f"{counted(others, 'more boot')} in --json. " if others else ""
-    screen.say(f"{more}Boot {shown.boot} is shown; --boot N or --boot last picks another.", dim=True)
+    if shown is latest or shown.verdict == Verdict.CLEAN:
+        screen.say(f"{more}Boot {shown.boot} is shown; `--boot N` picks another.", dim=True)
+    else:  # whoever has a dead server may take an old failure for today's
+        screen.say(f"{more}Boot {shown.boot} is shown, and is not the latest; `--boot last` shows boot {latest.boot}.")
     screen.gap()
 
 
@@ -116,28 +121,16 @@ def _coverage(screen: Screen, analysis: Analysis) -> None:
         screen.say(f"- {counted(len(spots) - MAX_BLIND_SPOTS, 'more blind spot')} in --json.", dim=True)
 
 
-def _next_steps(analysis: Analysis, finding: Finding, logs: Sequence[str]) -> list[str]:
-    given = shlex.join(logs) if len(logs) < 4 else "LOG..."
-    if len(analysis.boots) > 1:
-        given += f" --boot {finding.boot}"
-    steps = []
-    if finding.is_divergence:
-        steps.append(f"diff {given} --at first")
-    elif finding.slots and finding.slots[0] >= 0 and finding.pool == MAMBA.name:
-        steps.append(f"history {given} --slot {finding.slots[0]}")
-    elif finding.rids:
-        steps.append(f"history {given} --rid {shlex.quote(finding.rids[0])}")
-    if len(logs) == 1 and any(Path(logs[0]).glob(f"*{inputs.SUFFIX}")):
-        steps.append(f"rerun {shlex.quote(logs[0])}")
-    can_be_replayed = (finding.slots and finding.rids and not finding.cited(Role.CENSUS)) or finding.cited(Role.BATCH)
-    return [*steps, f"replay {given} --until first" if can_be_replayed else f"report {given} -o report.html"]
-
-
 def show_replay(result: "Replay") -> None:
     analysis, replay = result.analysis, result.replay
     screen = _screen_for(analysis)
-    screen.heading(*headline(analysis), COLOURS[analysis.verdict])
+    screen.heading(*headline_of_one_boot(analysis), COLOURS[analysis.verdict])
     screen.gap()
+    if not replay.operations and replay.reproduced is None:
+        screen.say(f"reproduced: {ANSWERS[replay.reproduced]:<4}{replay.reason}", hang=16)
+        screen.say(NOTHING_REPLAYED if analysis.coverage.operations else f"{NOTHING_REPLAYED} {NO_OPERATIONS}")
+        screen.show()
+        return
     screen.say(_set_up(replay))
     screen.gap()
     _engines_state(screen, replay)
@@ -146,7 +139,11 @@ def show_replay(result: "Replay") -> None:
     screen.say(f"confirmed:  {ANSWERS[replay.confirmed]:<4}{_confirmed(replay)}", hang=16)
     stand_ins = "" if replay.exact or not replay.layout.kv else " The KV side has stand-in tokens, and proves nothing."
     memory = f"{replay.peak_bytes >> 20:,} MiB ({'whole process' if replay.device == 'cpu' else 'device'})"
-    screen.say(f"{replay.forced:,} forced, {replay.invented:,} invented.{stand_ins} Peak memory {memory}.", dim=True)
+    made_up = (
+        f"{replay.forced:,} were forced against the allocator's own choice, "
+        f"and {replay.invented:,} stand in for unlogged ones."
+    )
+    screen.say(f"Of the operations, {made_up}{stand_ins} Peak memory {memory}.", dim=True)
     screen.show()
 
 
@@ -177,9 +174,7 @@ def _confirmed(replay: "Reproduction") -> str:
     if replay.confirmed is not None:
         relation = "matches" if replay.confirmed else "differs from some of"
         return f"it {relation} {counted(replay.figures, 'figure')} that the server printed"
-    if replay.operations:
-        return "the log steered the engine, and has no independent figure to check it by"
-    return "nothing was replayed"
+    return "the log steered the engine, and has no independent figure to check it by"
 
 
 def show_history(history: "History", last_owners: Mapping[str, "LastOwners"], whole_lines: bool = False) -> None:
