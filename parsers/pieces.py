@@ -22,7 +22,7 @@ from .text.scan import Scan
 from .text.threads import threaded_map
 
 # Extraction waits for this many lines.
-LOG_BATCH = 25_000
+LOG_BATCH = 50_000
 TRACE_BATCH = 100_000
 # Stands between two files. It is a line of its own by every rule that mends or parts lines.
 SEPARATOR = b"```\n"

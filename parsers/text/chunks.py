@@ -8,7 +8,7 @@ from .dialect import Dialect
 from .json_logs import array_as_lines
 from .sources import Source
 
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 8 << 20
 BLOCK_BYTES = 256 << 10  # decoded at a time; a whole chunk at once needs a third more memory
 MAX_LINE = 16 << 20
 MAX_CHUNK_LINES = 1 << 17  # a frame costs tens of bytes a line, however short the line is

@@ -36,7 +36,7 @@ def _suspects(raw: pl.Series, dialect: Dialect) -> pl.Series:
     if dialect.wrapper:
         raw = raw.str.replace(native(f"^(?:{dialect.wrapper})"), "")
     # Cutting off the line's own bracket, and not matching around it, saves 7% on a log of 300 MB.
-    return raw.str.strip_prefix("[").str.contains(native(r"\[20\d\d-\d\d-\d\d ")).arg_true()
+    return raw.str.slice(1).str.contains(native(r"\[20\d\d-\d\d-\d\d ")).arg_true()
 
 
 class _Splitter:

@@ -8,6 +8,7 @@ from .glue import unglue
 from .json_logs import read_record
 from .patterns import ANSI, native
 
+NOTICE_BYTES = 4096  # with the empty lines after it
 raw = pl.col("raw")
 
 
@@ -42,7 +43,7 @@ def split_lines(chunk: bytes, dialect: Dialect, starts_record: str) -> tuple[pl.
 
 
 def ends_in_a_notice(chunk: bytes) -> bool:
-    return chunk.rstrip().endswith((b"Killed", b"dumped)"))
+    return chunk[-NOTICE_BYTES:].rstrip().endswith((b"Killed", b"dumped)"))
 
 
 def _read_lines(chunk: bytes) -> pl.DataFrame:

@@ -34,7 +34,7 @@ class FileVersion(NamedTuple):
 
 class _Chunk(NamedTuple):
     data: bytes
-    is_midway: bool = False  # no boot ends in it or soon after
+    may_be_midway: bool = False  # the file goes on far beyond it
 
 
 class _Done(NamedTuple):
@@ -43,6 +43,8 @@ class _Done(NamedTuple):
     result: pl.DataFrame | None
     lines: int
     size: int
+    restarts: bool = False
+    midway: bytes | None = None  # the chunk, if it was taken to lie far from a boot's end
 
 
 # Where each chunk of the file read last begins. A second look at the lines around a finding starts from there, which
@@ -60,9 +62,14 @@ def _is_an_excerpt(head: bytes) -> bool:
 
 
 def _placed(chunks: Iterator[bytes]) -> Iterator[_Chunk]:
-    marked = ((chunk, RESTART.encode() in chunk) for chunk in chain(chunks, [b""]))
-    for (chunk, restarts), (following, then_restarts) in pairwise(marked):
-        yield _Chunk(chunk, is_midway=len(following) >= FAR and not (restarts or then_restarts))
+    for chunk, following in pairwise(chain(chunks, [b""])):
+        yield _Chunk(chunk, may_be_midway=len(following) >= FAR)
+
+
+def _redone_before_restarts(results: Iterator[_Done], run: Callable[[_Chunk], _Done]) -> Iterator[_Done]:
+    """A restart is only seen once its chunk is split into lines. Searching the bytes takes three times as long."""
+    for done, following in pairwise(chain(results, [_Done(None, 0, 0)])):
+        yield run(_Chunk(done.midway)) if done.midway and following.restarts else done
 
 
 class Scan:
@@ -104,12 +111,15 @@ class Scan:
         """
 
         def run(placed: _Chunk) -> _Done:
-            chunk, its_work = placed.data, work_midway if work_midway and placed.is_midway else work
+            chunk = placed.data
             self.note_losses(chunk)
             if may_hold and not may_hold(chunk):
                 return _Done(None, chunk.count(b"\n"), len(chunk))
             lines, count = split_lines(chunk, self.dialect, self.starts_record)
-            return _Done(its_work(lines, self.dialect), count, len(chunk))
+            restarts = work_midway is not None and lines["raw"].str.contains(RESTART, literal=True).any()
+            if work_midway and placed.may_be_midway and not restarts:
+                return _Done(work_midway(lines, self.dialect), count, len(chunk), midway=chunk)
+            return _Done(work(lines, self.dialect), count, len(chunk), restarts)
 
         chunks = self._backwards(run) if self.dialect.newest_first else self._forwards(run, until)
         for result, lines_before in chunks:
@@ -121,7 +131,7 @@ class Scan:
         from_the_top = self.lines == 0
         marks = []
         offset = 0
-        for done in threaded_map(run, _placed(self._chunks)):
+        for done in _redone_before_restarts(threaded_map(run, _placed(self._chunks)), run):
             if until is not None and self.lines > until:
                 return
             marks.append(Bookmark(self.lines, offset))

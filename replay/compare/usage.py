@@ -143,8 +143,9 @@ def _from_a_common_start(
 
 def _same_batches(ours: pl.DataFrame, theirs: pl.DataFrame) -> int:
     """For how many lines two stages describe the same batches."""
-    pairs = zip(ours.iter_rows(), theirs.iter_rows(), strict=False)
-    return next((index for index, (a, b) in enumerate(pairs) if a != b), min(ours.height, theirs.height))
+    length = min(ours.height, theirs.height)
+    differences = (ours[name].head(length).ne_missing(theirs[name].head(length)).arg_true() for name in ours.columns)
+    return min((rows[0] for rows in differences if len(rows)), default=length)
 
 
 def _parting_of_two(ours: pl.DataFrame, theirs: pl.DataFrame, figure: str) -> Parting | None:
