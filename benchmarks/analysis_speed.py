@@ -9,10 +9,14 @@ import tempfile
 import time
 from pathlib import Path
 
-from logs import write_log, write_trace
+from logs import hours_later, write_log, write_trace
 
 COMMAND = str(Path(sys.executable).with_name("kvforensics"))
-SMALL = Path(__file__).parent.parent / "fixtures/stations/leak_on_every_rank.log"
+FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
+SMALL = FIXTURES / "stations/leak_on_every_rank.log"
+STOCK_CRASH = FIXTURES / "stock/out_of_memory_in_a_prefill.log"
+FORK_CRASH = FIXTURES / "stations/double_free.log"
+BOOTS = 1000
 TRACE_EVENTS = 5_000_000
 # What people write today: it only extracts, and compares nothing.
 LOOP = r"""
@@ -84,11 +88,26 @@ def large_logs():
     print(f"the report: {os.path.getsize('report.html') >> 10} KiB; the shrunk log: {count_lines('small.log')} lines")
 
 
+def many_boots():
+    for name, boot in (("stock", STOCK_CRASH), ("fork", FORK_CRASH)):
+        boots = [hours_later(boot.read_text(), hours) for hours in range(BOOTS)]
+        Path(f"{name}.log").write_text("".join(boots))
+        os.mkdir(name)
+        for number, text in enumerate(boots):
+            Path(name, f"pod{number}x.log").write_text(text)
+        inputs = {"one boot": boot, "a crash loop": f"{name}.log", "a folder": f"{name}/"}
+        one, *many = measure({f"{name}: {label}": (1, COMMAND, path) for label, path in inputs.items()}).values()
+        print(f"{BOOTS:,} boots against one: {many[0] / one:.1f} in a loop, {many[1] / one:.1f} in a folder")
+
+
 def main():
     starting = {"import polars": (0, sys.executable, "-c", "import polars"), "--help": (0, COMMAND, "--help")}
     measure(starting | {"a small log": (1, COMMAND, SMALL)}, 9)
     large_logs()
+    many_boots()
     many_ranks()
+    write_log("128.log", 30, 128)
+    measure({"replay of 128 ranks": (1, COMMAND, "replay", "128.log", "--device", "cpu")}, 1)
     write_trace("TP0.kvt", TRACE_EVENTS)
     print(f"{TRACE_EVENTS / measure({'a trace': (0, COMMAND, 'TP0.kvt')})['a trace']:,.0f} events a second")
 

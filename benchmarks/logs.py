@@ -1,8 +1,10 @@
 """Made-up logs and traces of any size."""
 
 import random
+import re
 import time
 from collections import deque
+from datetime import datetime, timedelta
 
 WORDS = ("queue", "pages", "round", "bytes", "wait", "epoch", "rows", "fetch")
 START = 1_790_000_000
@@ -10,6 +12,13 @@ START = 1_790_000_000
 
 def stamp(seconds):
     return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(START + seconds))
+
+
+def hours_later(text, hours):
+    def shifted(match):
+        return str(datetime.fromisoformat(match[0]) + timedelta(hours=hours))
+
+    return re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", shifted, text)
 
 
 def write_log(path, megabytes, ranks=3, first=1):

@@ -109,6 +109,11 @@ class RadixTree(Tree):
         self._clock = self._evictable = self._protected = 0
         self._leaves: set[Node] = set()
 
+    def __del__(self) -> None:
+        """Nodes and their parents point at each other, which would keep their tensors until a collection."""
+        for node in [self.root, *self.nodes()]:
+            node.children.clear()
+
     def match(self, key: Key) -> tuple[Node, int]:
         self._clock += 1
         node, depth = self.root, 0
