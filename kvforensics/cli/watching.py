@@ -33,8 +33,8 @@ def watch(inputs: Inputs, exit_on: ExitOn | None, as_json: bool) -> int:
         check_standard_output(holds_files, inputs.formats)
     stop = _stop_on_signals()
     with ExitStack() as stack:
-        watcher = stack.enter_context(closing(Watcher(inputs.logs, inputs.formats)))
         is_live = sys.stdout.isatty() and not as_json
+        watcher = stack.enter_context(closing(Watcher(inputs.logs, inputs.formats, shows_ranks=is_live)))
         live = stack.enter_context(Live(auto_refresh=False, transient=True)) if is_live else None
 
         def tell(news: News) -> None:

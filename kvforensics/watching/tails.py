@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from kvforensics.parsers.errors import InputError
 from kvforensics.parsers.packed.records import GZIP
-from kvforensics.parsers.text.sources import STDIN
+from kvforensics.parsers.text.bundles import is_a_bundle
+from kvforensics.parsers.text.sources import PARQUET, STDIN, Source
+from kvforensics.parsers.text.streams import Stream, decompressed
 
 PIECE_BYTES = 256 << 10
 GZIP_START = b"\x1f"  # which begins no text
@@ -20,6 +22,18 @@ REMEMBERED_BYTES = 256
 class Gain(NamedTuple):
     data: bytes
     begins_a_file: bool = False  # the last one was rotated away, replaced or emptied
+
+
+def refuse_what_cannot_grow(path: str) -> None:
+    """Of packed files only gzip can be read while it is written."""
+    if path == STDIN or not os.path.isfile(path):
+        return
+    with Source(path).open() as file:
+        stream = Stream(file.read)
+        content = decompressed(stream, notes={})
+        is_packed = content is not stream and not stream.head.startswith(GZIP_START)
+        if is_packed or is_a_bundle(content.head) or content.head.startswith(PARQUET):
+            raise InputError(f"{path} is an archive or a table, which does not grow; give it to `kvforensics analyze`")
 
 
 class Tail:

@@ -14,13 +14,14 @@ from kvforensics.parsers.packed.records import MAGIC
 from kvforensics.parsers.reader import read_events
 from kvforensics.parsers.text.sources import STDIN, Source, find_sources
 from kvforensics.replay.analysis import open_cases, summarize
-from kvforensics.replay.findings import Analysis, Crash, Finding
+from kvforensics.replay.crash.startup import phase_of
+from kvforensics.replay.findings import Analysis, Crash, Finding, Phase
 
 from ..folding.reading import NO_FOCUS
 from . import glances
 from .news import Memory
 from .sentinels import Sentinel, Sentinels
-from .tails import Gain, Tail
+from .tails import Gain, Tail, refuse_what_cannot_grow
 from .windows import Window
 
 WINDOW_BYTES = 8 << 20  # of all logs together
@@ -40,9 +41,15 @@ class _Followed:
 
 
 class Watcher:
-    def __init__(self, paths: Sequence[str], formats: Path | None = None, among: str = "*") -> None:
-        """`among` is a pattern for the names of a folder's files."""
+    def __init__(
+        self, paths: Sequence[str], formats: Path | None = None, among: str = "*", shows_ranks: bool = False
+    ) -> None:
+        """`among` is a pattern for the names of a folder's files. With `shows_ranks`, `ranks` is kept up to date."""
         load_formats(formats)  # a mistake in it is told at once
+        for path in paths:
+            refuse_what_cannot_grow(path)
+        self._skips_routine = not shows_ranks and formats is None
+        self._is_calm = False  # by the last analysis of the logs, the latest boot serves and has no finding
         self.is_behind = False  # there is more to read at once
         self._folders = [path for path in paths if os.path.isdir(path)]
         self._formats, self._among = formats, among
@@ -72,9 +79,9 @@ class Watcher:
     def update(self) -> list[Finding | Crash]:
         """What is new since the last call."""
         self._read()
-        has_grown = any(window.unsaved_bytes for window in self._windows)
+        may_have_news = any(map(self._may_hold_news, self._windows))
         try:
-            of_the_logs = self._analyse(with_traces=False) if has_grown else None
+            of_the_logs = self._analyse(with_traces=False) if may_have_news else None
         except InputError:  # they hold no line of SGLang's yet
             of_the_logs = None
         if not self._sentinels.all:
@@ -84,6 +91,11 @@ class Watcher:
             if self._sentinels.have_news() or logs_have_news:
                 return list(self._memory.news_in(self._analyse(with_traces=True)))
         return []
+
+    def _may_hold_news(self, window: Window) -> bool:
+        """Batch lines are compared only where there is no trace."""
+        is_routine = not (window.has_unusual_lines or (window.has_lines_to_compare and not self._sentinels.all))
+        return window.unsaved_bytes > 0 and not (is_routine and self._is_calm and self._skips_routine)
 
     def finish(self) -> tuple[list[Finding | Crash], Analysis]:
         """The last news, and the verdict."""
@@ -181,7 +193,9 @@ class Watcher:
             events = window.as_in_the_log(events)
         cases = open_cases(events)
         if not with_traces:
-            self._glances = list(glances.of_a_log(max(cases, key=lambda case: case.boot.number).boot))
+            latest = max(cases, key=lambda case: case.boot.number)
+            self._glances = list(glances.of_a_log(latest.boot))
+            self._is_calm = phase_of(latest.boot) == Phase.SERVING and not (latest.findings or latest.crash)
         return self._with_the_cut_noted(summarize(events, cases))
 
     def _with_own_names(self, message: str) -> str:

@@ -1,5 +1,6 @@
 """The latest lines of a log. The checks are made for logs that are cut, so they read these as a log of their own."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,6 +8,10 @@ import polars as pl
 
 from kvforensics.parsers.formats.columns import ROTATION_OF
 from kvforensics.parsers.formats.kinds import Kind, is_kind
+
+# Nearly all that a serving server prints is batch lines and answers. Only a negative figure in them is news.
+UNUSUAL_LINE = re.compile(rb'^(?!.*(?:(?:Prefill|Decode) batch(?!.*: -)|HTTP/1\.1\\?" 200)).*\n', re.MULTILINE)
+OF_ONE_AMONG_PEERS = re.compile(rb"[ \[](?:PP|DP)\d")
 
 
 class Part(NamedTuple):
@@ -21,7 +26,10 @@ class Window:
         """`copy` is where the analysis reads it."""
         self.name, self.copy = name, copy
         self.dropped = 0  # lines
+        # These three are of the lines since the last save.
         self.unsaved_bytes = 0
+        self.has_unusual_lines = False
+        self.has_lines_to_compare = False
         self._text, self._unfinished = bytearray(), b""
         self._parts = [Part(0, name)]
 
@@ -29,8 +37,11 @@ class Window:
         """A line counts once it is whole."""
         whole, line_end, unfinished = (self._unfinished + data).rpartition(b"\n")
         self._unfinished = unfinished[:max_bytes]
-        self._text += whole + line_end
-        self.unsaved_bytes += len(whole + line_end)
+        lines = whole + line_end
+        self._text += lines
+        self.unsaved_bytes += len(lines)
+        self.has_unusual_lines = self.has_unusual_lines or bool(UNUSUAL_LINE.search(lines))
+        self.has_lines_to_compare = self.has_lines_to_compare or bool(OF_ONE_AMONG_PEERS.search(lines))
         if len(self._text) > max_bytes:
             end = self._text.find(b"\n", len(self._text) - max_bytes) + 1
             self.dropped += self._text.count(b"\n", 0, end)
@@ -47,7 +58,7 @@ class Window:
         if self.unsaved_bytes or is_final:
             self.copy.parent.mkdir(exist_ok=True)
             self.copy.write_bytes(self._text + (self._unfinished if is_final else b""))
-            self.unsaved_bytes = 0
+            self.unsaved_bytes, self.has_unusual_lines, self.has_lines_to_compare = 0, False, False
 
     def as_in_the_log(self, events: pl.DataFrame) -> pl.DataFrame:
         """The copy's events get the file's own name and line numbers."""

@@ -65,6 +65,10 @@ def reopened(names: Collection[str]) -> Iterator[Source]:
                     break
 
 
+def is_a_bundle(head: bytes) -> bool:
+    return head.startswith(ZIP_STARTS) or head.startswith(TAR_MARKS, TAR_MARK_AT)
+
+
 def _file_behind(name: str) -> str | None:
     """The file of this name, or the bundle that the name begins with."""
     ends = [slash.start() for slash in re.finditer("/", name)]
@@ -105,7 +109,7 @@ class _Walk:
 
     def _contents(self, source: Source, stream: Stream, depth: int) -> Iterator[Source]:
         is_zip = stream.head.startswith(ZIP_STARTS)
-        if not (is_zip or stream.head.startswith(TAR_MARKS, TAR_MARK_AT)):
+        if not is_a_bundle(stream.head):
             source.content = stream
             yield source
             source.content = None  # frees its decompressor

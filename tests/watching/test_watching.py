@@ -5,6 +5,7 @@ import os
 import pty
 import random
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -190,3 +191,30 @@ def test_it_never_writes_into_its_log(tmp_path):
         command = [sys.executable, "-m", "kvforensics", "watch", path, "--exit-on", "any"]
         assert subprocess.run(command, stdout=log_file, stderr=subprocess.DEVNULL, timeout=120).returncode == 2
     assert path.read_bytes() == LEAK.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("line", "is_analysed"),
+    [
+        (CHATTER, False),
+        (b'[2026-09-04 21:00:00] INFO:     127.0.0.1:5 - "POST /generate HTTP/1.1" 200 OK\n', False),
+        (CHATTER.replace(b"0.46", b"-0.46"), True),
+        (CHATTER.replace(b"TP0", b"PP1 TP0"), True),
+        (b"Killed\n", True),
+    ],
+)
+def test_a_serving_servers_routine_lines_cost_no_analysis(line, is_analysed, watcher, tmp_path, monkeypatch):
+    append(tmp_path / "boot.log", CHATTER * 20)
+    watcher.update()
+    analyses, read_events = [], watching.read_events
+    monkeypatch.setattr(watching, "read_events", lambda *a, **k: analyses.append(1) or read_events(*a, **k))
+    append(tmp_path / "boot.log", CHATTER + line + CHATTER)
+    watcher.update()
+    assert len(analyses) == is_analysed
+
+
+@pytest.mark.parametrize("form", ["zip", "gztar", "xztar"])
+def test_a_bundle_is_refused_at_once(form, tmp_path):
+    bundle = shutil.make_archive(tmp_path / "logs", form, LEAK.parent, LEAK.name if "tar" in form else None)
+    with pytest.raises(kvforensics.InputError, match="does not grow; give it to `kvforensics analyze`"):
+        Watcher([str(bundle)])
