@@ -10,13 +10,12 @@ import polars as pl
 from .errors import InputError
 from .formats.columns import MAIN
 from .frames import with_series
-from .runs import Run, Stream, find_runs
+from .runs import STARTUP_GAP, Run, Stream, find_runs
 
 MAX_RANKS = 4096
 MAX_RANK_INDEX = 65535
 ROTATION_GAP = timedelta(seconds=60)
 SAME_START = timedelta(seconds=1)
-STARTUP_GAP = timedelta(minutes=10)  # nodes of one server may print their lines this far apart
 
 
 def assign_boots(events: pl.DataFrame) -> pl.DataFrame:

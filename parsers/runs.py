@@ -12,6 +12,7 @@ from .formats.kinds import BOOT_LINES, SERVING, TRACE_KINDS, Death, Kind, is_kin
 AFTER_BOOT = (*SERVING, Kind.EXCEPTION, Kind.WATCHDOG, Kind.CHILD_DIED, Kind.SHUTDOWN, Kind.TRACE_BATCH)
 RISING_COUNTERS = {Kind.EXTENT: "n", Kind.ADMIT: "fwd_ct"}
 ROLE_SUFFIXES = {"P": "prefill", "D": "decode"}  # as in boot.P.log
+STARTUP_GAP = timedelta(minutes=10)  # nodes of one server may print their lines this far apart
 LAUNCHER = r"runpy|launch_server\.py$|^sglang$"  # the outermost frame's file
 KEYS = ("origin", "rank", "kind", "time", "n", "fwd_ct", "index", "name", "key", "value")
 process, rank, row, time = (pl.col(name) for name in ("process", "rank", "row", "time"))
@@ -120,17 +121,20 @@ def _late_boot_lines(lines: pl.DataFrame) -> list[Contradiction]:
     served = pl.when(is_after_a_boot).then(row).forward_fill()
     boot_lines = (
         lines.filter(is_kind(*BOOT_LINES) | is_after_a_boot)
-        .select("row", "stream", "kind", "index", anyones=served.over("stream"), ranks=served.over("stream", "rank"))
+        .select(
+            "row", "stream", "kind", "index", "time", anyones=served.over("stream"), ranks=served.over("stream", "rank")
+        )
         .filter(is_kind(*BOOT_LINES))
     )
     signs = []
-    arguments_of: dict[tuple[int, int], int] = {}  # each node prints its arguments once
-    for at, stream, kind, node, anyone_served, rank_served in boot_lines.iter_rows():
+    arguments_of: dict[tuple[int, int | None], tuple[int, datetime | None]] = {}  # each node prints them once
+    for at, stream, kind, node, now, anyone_served, rank_served in boot_lines.iter_rows():
         earlier = [rank_served]
         if kind == Kind.SERVER_ARGS:
-            earlier = [anyone_served, arguments_of.get((stream, node))]
-            if node is not None:
-                arguments_of[stream, node] = at
+            last, then = arguments_of.get((stream, node), (None, None))
+            may_be_another_node = node is None and not (now and then and now - then > STARTUP_GAP)
+            earlier = [anyone_served, None if may_be_another_node else last]
+            arguments_of[stream, node] = at, now
         signs += [Contradiction(at, before, stream) for before in earlier if before is not None]
     return signs
 

@@ -67,3 +67,21 @@ def test_files_of_ranks_joined_by_cat(analyze):
 
     analysis = analyze(two_boots("PP0", 2) + two_boots("PP1", 3))
     assert (len(analysis.boots), [(f.boot, f.detail) for f in analysis.findings]) == (2, [(2, "width")])
+
+
+def test_arguments_that_name_no_node_are_a_restart_only_long_after_the_last(analyze):
+    def boots(seconds):
+        start = "server_args=ServerArgs(tp_size=2)"
+        return len(analyze(log(f" | {start}", f"TP0 | {BOOT}", f" +{seconds} | {start}", f"TP1 | {BOOT}")).boots)
+
+    assert (boots(30), boots(3600)) == (1, 2)
+
+
+def test_last_words_count_when_the_restart_is_in_the_next_chunk(write, monkeypatch):
+    monkeypatch.setattr("kvforensics.parsers.text.scan.FAR", 1)
+    served = [f"TP0 | {prefill(8)}"] * 3
+    dying = log(*served, "TP0 | the engine is on fire", "TP0 | and so is the disk")
+    path = write(dying + log(" +900 | server_args=ServerArgs(tp_size=2)", f"TP0 | {BOOT}", *served))
+    whole, chunked = (kvforensics.read_events(path, chunk_bytes=size) for size in (1 << 20, len(dying)))
+    assert chunked.filter(kind="last_words")["line"].to_list() == whole.filter(kind="last_words")["line"].to_list()
+    assert chunked.filter(kind="last_words").height == 2
