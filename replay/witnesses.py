@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kvforensics.parsers.formats.kinds import Kind
-from kvforensics.parsers.formats.signatures import Cause
+from kvforensics.parsers.formats.signatures import Cause, Manner
 
 from .compare.pace import pace_of
 from .crash.service import service_after
@@ -44,4 +44,5 @@ def _broke_down(boot: Boot, crash: Crash | None) -> bool:
     """In a way that a split brings about. A kill from outside is none."""
     if crash is None:
         return False
-    return crash.cause in MAY_FOLLOW_A_SPLIT and boot.event(crash.row).kind != Kind.DEATH
+    is_from_outside = crash.detail == Manner.KILLED or boot.event(crash.row).kind == Kind.DEATH
+    return crash.cause in MAY_FOLLOW_A_SPLIT and not is_from_outside

@@ -70,7 +70,8 @@ def _victims(crash: Crash) -> str:
         who += f" in {spell_files(crash.victims_files)}"
     if crash.cause == Cause.HANG:
         return f"{who} waited."
-    only_victims_spoke = crash.cause in (Cause.PEER_LOST, Cause.WATCHDOG) or (crash.exception and not crash.origin)
+    is_a_ranks_own = bool(crash.exception) or crash.cause == Cause.COLLECTIVE
+    only_victims_spoke = crash.cause in (Cause.PEER_LOST, Cause.WATCHDOG) or (is_a_ranks_own and not crash.origin)
     return f"It was reported by {who}." if only_victims_spoke else f"{who} failed after it."
 
 

@@ -55,9 +55,10 @@ def _hidden_by_the_throttle(group: Group, by_admit: bool) -> Result:
     last = max(span.last_step or 0 for span in spans)
     first = max(THROTTLE_FROM, min(span.first_step or last for span in spans))
     printed = last // THROTTLE_EVERY - first // THROTTLE_EVERY
-    hidden = counted(last - first - printed, "prefill batch")
+    at_least = last - first - printed
+    hidden = f"at least {counted(at_least, 'prefill batch')}" if at_least else "the batches between them"
     fate = "were compared by ADMIT alone, which has no prefixes" if by_admit else "went unchecked"
-    return blind_spot(f"EXTENT prints 1 batch in {THROTTLE_EVERY} after n={THROTTLE_FROM}: at least {hidden} {fate}.")
+    return blind_spot(f"EXTENT prints 1 batch in {THROTTLE_EVERY} after n={THROTTLE_FROM}: {hidden} {fate}.")
 
 
 def _compare_launches(group: Group, lines: Lines) -> Measured:

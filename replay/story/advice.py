@@ -44,11 +44,15 @@ class Situation(NamedTuple):
         return self.crash.phase != Phase.STARTUP and is_recent and not self.boot.traced
 
 
+def all_failed_alike(boot: Boot, crash: Crash) -> bool:
+    """As they do when a kernel waits for a dead peer."""
+    return crash.detail == Manner.DEVICE_FAULT and crash.origin == boot.ranks
+
+
 def _add_the_other_nodes(at: Situation) -> str | None:
     only_waited = not at.crash.origin and at.crash.cause in ABOUT_A_WAIT and not at.error.says(signatures.SIZES_DIFFER)
-    # A kernel that waits for a dead peer fails on all ranks alike.
-    all_failed_alike = at.crash.detail == Manner.DEVICE_FAULT and at.crash.origin == at.boot.ranks
-    if not (only_waited or all_failed_alike):
+    children_left_no_word = at.error.kind == Kind.CHILD_DIED and at.crash.detail != Manner.KILLED
+    if not (only_waited or children_left_no_word or all_failed_alike(at.boot, at.crash)):
         return None
     if absent := at.server.absent_nodes:
         return f"Add the log of {plural(len(absent), 'node')} {spell_ids(absent)}: the origin may be there."

@@ -12,7 +12,7 @@ from ..crash.startup import phase_of, progress, stage_lines, stage_of_a_startup
 from ..findings import Crash, Finding, Phase
 from ..model.boot import Boot
 from ..model.wording import spell_ranks
-from .advice import ABOUT_A_WAIT, Situation, advise
+from .advice import ABOUT_A_WAIT, Situation, advise, all_failed_alike
 from .causes import cause_among
 from .lead_up import lead_up
 from .server import describe_server
@@ -26,6 +26,10 @@ EXPLANATIONS: dict[Manner | None, str] = {
     Manner.ENVIRONMENT: "The machine lacks or refuses something that the server needs.",
 }
 KERNEL_FAILED = "A kernel failed. Kernels run behind the Python code, so a later call may report it."
+MAY_BE_VICTIMS = (
+    "Every rank in these files failed alike, and another node's log is missing. "
+    "They may only be victims: a kernel that waits for a dead peer fails this way."
+)
 NO_ROOM_FOR_A_POOL = "No room was left for a KV pool in the share of device memory that the server may use."
 UNBALANCED = "Some devices had much less memory free than others."
 # A process's own start takes a little of its device. Less than this share, and this many GB less, is someone else's.
@@ -49,6 +53,8 @@ def tell(boot: Boot, crash: Crash, findings: Sequence[Finding]) -> Crash:
         victims_files=tuple(sorted({each.event.file for each in failures(boot) if each.rank in crash.victims})),
     )
     crash = _with_its_kind(boot, _with_its_phase(boot, crash, with_the_stack), error)
+    if all_failed_alike(boot, crash) and describe_server(boot).absent_nodes:
+        crash = replace(crash, explanation=MAY_BE_VICTIMS)
     crash = _with_the_dumps(boot, crash)
     crash = replace(crash, lead_up=lead_up(boot, crash))
     return replace(crash, advice=advise(Situation(boot, describe_server(boot), crash, error, findings)))

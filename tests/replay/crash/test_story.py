@@ -233,3 +233,29 @@ def test_a_batch_can_be_named_by_its_number(lines, write):
     path = write(log(*lines))
     assert kvforensics.diff(path, "batch:1").ranks[0].line in (4, 5)
     assert "outside the log" in run("diff", path, "--at", "batch:9").stderr
+
+
+@pytest.mark.parametrize(("nodes", "may_be_victims"), [(1, False), (2, True)])
+def test_ranks_that_all_fail_alike_may_be_victims_of_a_missing_node(nodes, may_be_victims, analyze):
+    head = started(tp_size=2 * nodes, nnodes=nodes, node_rank=0)
+    crash = analyze(log(*head, READY, *raises("TP0", FAULT, ""), *raises("TP1", FAULT, ""))).crash
+    assert (crash.origin, "may only be victims" in crash.explanation) == (("TP0", "TP1"), may_be_victims)
+
+
+def test_children_that_exit_without_a_word_call_for_the_other_nodes_log(analyze):
+    ended = " | Scheduler or DataParallelController 61 terminated with 255"
+    crash = analyze(log(*started(4, tp_size=4, nnodes=2, node_rank=0), ended)).crash
+    assert crash.advice.startswith("Add the log of node 1")
+
+
+def test_a_rank_that_reports_a_timeout_did_not_fail_after_it(write):
+    timeout = "[rank1]:[E205 21:10:00.4 ProcessGroupNCCL.cpp:632] [Rank 1] Watchdog caught collective operation timeout"
+    assert "It was reported by TP1." in " ".join(run(write(log(*started(), timeout))).stdout.split())
+
+
+@pytest.mark.parametrize(("code", "certainty"), [(-9, "suspected"), (1, "proven")])
+def test_a_child_that_was_killed_bears_out_no_split(code, certainty, analyze):
+    same = [f"PP0,PP1 | {prefill(size)}" for size in range(1, 9)]
+    ended = f" | Scheduler or DataParallelController 61 terminated with {code}"
+    analysis = analyze(log(*started(ranks="PP0,PP1"), *same, f"PP0 | {prefill(20)}", f"PP1 | {prefill(21)}", ended))
+    assert [found.certainty for found in analysis.findings] == [certainty]
