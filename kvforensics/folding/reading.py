@@ -108,6 +108,6 @@ def _take_notes(group: list[Folded]) -> None:
     """With its first file, for all."""
     notes = group[0].trace.source.notes
     if events := sum(folded.events_left_out for folded in group):
-        notes[FOLDED] = f"{events:,} more events of this rank and its peers were checked in passing"
+        notes[FOLDED] = f"{events:,} more events of this rank and its peers were checked, and are not kept in the table"
     if group[0].lacks_troubles:
         notes[UNEXAMINED] = "more goes wrong among those events, and only the first faults are listed"

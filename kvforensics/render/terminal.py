@@ -137,7 +137,11 @@ def show_replay(result: "Replay") -> None:
     screen.gap()
     screen.say(f"reproduced: {ANSWERS[replay.reproduced]:<4}{replay.reason}", hang=16)
     screen.say(f"confirmed:  {ANSWERS[replay.confirmed]:<4}{_confirmed(replay)}", hang=16)
-    stand_ins = "" if replay.exact or not replay.layout.kv else " The KV side has stand-in tokens, and proves nothing."
+    stand_ins = (
+        ""
+        if replay.exact or not replay.layout.kv
+        else " The log names no KV pages, so those are made up and prove nothing."
+    )
     memory = f"{replay.peak_bytes >> 20:,} MiB ({'whole process' if replay.device == 'cpu' else 'device'})"
     made_up = (
         f"{replay.forced:,} were forced against the allocator's own choice, "
@@ -174,7 +178,7 @@ def _confirmed(replay: "Reproduction") -> str:
     if replay.confirmed is not None:
         relation = "matches" if replay.confirmed else "differs from some of"
         return f"it {relation} {counted(replay.figures, 'figure')} that the server printed"
-    return "the log steered the engine, and has no independent figure to check it by"
+    return "the log told the engine which ids to draw, and has no other figure to check it by"
 
 
 def show_history(history: "History", last_owners: Mapping[str, "LastOwners"], whole_lines: bool = False) -> None:

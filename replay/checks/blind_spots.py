@@ -10,7 +10,7 @@ from ..model.result import Result, blind_spot
 from ..model.wording import counted, spell_ranks
 from ..ownership.trail import trails
 
-TRAIL_SWITCH = "SGLANG_MAMBA_SLOT_TRAIL=1 (FLLIPER_MAMBA_SLOT_TRAIL=1 after the rename)"
+TRAIL_SWITCH = "SGLANG_MAMBA_SLOT_TRAIL=1 (FLLIPER_MAMBA_SLOT_TRAIL=1 in a build named flliper)"
 
 
 def check_shared_labels(boot: Boot) -> Result:

@@ -42,7 +42,8 @@ def _batches_off_their_prefix(boot: Boot) -> Iterator[str]:
         is_off = pl.col("reqs").list.eval(member.field("start") != member.field("prefix")).list.any()
         rows = boot.select([Kind.EXTENT], "row", "reqs").filter(is_off)["row"].head(1).to_list()
     for row in rows:
-        yield f"{boot.event(row).place} shows a request that starts off its prefix, so rows are skipped or run twice."
+        place = boot.event(row).place
+        yield f"At {place} a request does not start where its prefix ends, so tokens are skipped or run twice."
 
 
 def _unreachable_requests(boot: Boot) -> Iterator[str]:
@@ -85,7 +86,7 @@ def _waiting_traces(boot: Boot) -> Iterator[str]:
             yield f"The trace of {last.rank} ends at {last.place}, while its peers' go on."
             return
         if work.kind not in AT_REST and seconds(work.time, watched_until) >= 2 * HEALTHY_LAG:
-            yield f"{work.rank} stays at work from {work.place} to the end of its trace, as in a deadlock."
+            yield f"{work.rank} is never idle from {work.place} to the end of its trace, as in a deadlock."
             return
 
 

@@ -40,7 +40,7 @@ def gist(finding):
 
 
 def is_folded(analysis):
-    return any("checked in passing" in spot for spot in analysis.coverage.blind_spots)
+    return any("not kept in the table" in spot for spot in analysis.coverage.blind_spots)
 
 
 @pytest.mark.parametrize("census", [False, True])
