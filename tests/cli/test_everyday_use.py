@@ -123,7 +123,7 @@ def test_long_file_names_do_not_squeeze_out_the_text(at_a_terminal, write):
 def test_zeros_and_empty_columns_share_a_sentence_at_a_terminal(at_a_terminal):
     counts = at_a_terminal("events", LEAK, "--count")
     assert len(counts) < 30 and " admit," in " ".join(counts).partition("0 on every rank:")[2]
-    rows = at_a_terminal("events", LEAK, "--sql", "select * from events limit 2")
+    rows = at_a_terminal("events", LEAK, "--sql", "select * exclude (file) from events limit 2")
     assert len(rows) < 30 and " fwd_ct," in " ".join(rows).partition("Empty in every row:")[2]
 
 
