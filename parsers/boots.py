@@ -73,11 +73,11 @@ def _join(runs: list[Run]) -> list[list[Run]]:
             homes = _of_the_same_server(run, homes)
         if len(homes) > 1:
             homes = [boot for boot in homes if any(run.overlaps(other, timedelta()) for other in boot)]
-        if len(homes) != 1:
-            homes = [[]]
-            boots += homes
-        homes[0].append(run)
-        timetable.enter(run, homes[0])
+        home = homes[0] if len(homes) == 1 else []
+        if not home:
+            boots.append(home)
+        home.append(run)
+        timetable.enter(run, home)
     return sorted(boots, key=lambda boot: min(map(_by_start, boot)))
 
 

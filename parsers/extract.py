@@ -8,7 +8,7 @@ import polars as pl
 from .fields import read_fields
 from .formats.columns import FIELDS
 from .formats.endings import ALARMING, ANOTHER_PROGRAM, FORK_PROBE
-from .formats.kinds import TRACE_KINDS, Kind
+from .formats.kinds import TRACE_KINDS, Kind, is_kind
 from .formats.row import Format
 from .formats.trace import MAX_TRACE_TEXT
 from .quoting.lines import quotable
@@ -129,10 +129,10 @@ def _unparsed_kind(lines: pl.DataFrame) -> pl.Expr:
 
 def _for_keeping(events: pl.DataFrame) -> pl.DataFrame:
     """Without secrets, overlong text, working columns and empty ones."""
-    if all(kind in TRACE_KINDS for kind in events["kind"].unique()):
-        kept_text = text.str.slice(0, MAX_TRACE_TEXT)
-    else:
-        kept_text = pl.lit(quotable(events)).str.slice(0, MAX_TEXT)
+    kept_text = text.str.slice(0, MAX_TRACE_TEXT)
+    if any(kind not in TRACE_KINDS for kind in events["kind"].unique()):
+        quoted = pl.lit(quotable(events)).str.slice(0, MAX_TEXT)
+        kept_text = pl.when(is_kind(*TRACE_KINDS)).then(kept_text).otherwise(quoted)
     kept_text = pl.when(pl.col("kind") != Kind.TRACE_DRAW).then(kept_text).cast(pl.String)
     empty = [name for name in FIELDS if name in events.columns and not events[name].count()]
     return copy_strings(events.drop("marker", "body", *empty).with_columns(text=kept_text))

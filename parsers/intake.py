@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 
 import polars as pl
 
@@ -39,7 +39,7 @@ class Intake:
                 self._take_file(file)
             if self._waiting_bytes >= CHUNK_BYTES:
                 self._read_those_waiting()
-        self._files += sorted(dict.fromkeys(files), key=lambda file: file.name)
+        self._files += sorted(files, key=lambda file: file.name)
 
     def _take_file(self, file: Source) -> None:
         if holds_inputs(file):
@@ -69,15 +69,21 @@ class Intake:
 
     def _read_those_waiting(self) -> None:
         for scans in self._waiting.values():
-            if len(scans) > 1:
-                with suppress(InputError):  # read alone, each file has only its own error
-                    self._pieces.update(zip(scans, read_together([*scans.values()], self._extractor), strict=True))
-                    continue
-            for file, scan in scans.items():
-                with refusing(file, self._refusals):
-                    self._pieces[file] = read_piece(scan, self._extractor)
+            try:
+                pieces = read_together([*scans.values()], self._extractor) if len(scans) > 1 else None
+            except InputError:  # read alone, each file has only its own error
+                pieces = None
+            if pieces:
+                self._pieces.update(zip(scans, pieces, strict=True))
+            else:
+                self._read_one_by_one(scans)
         self._waiting.clear()
         self._waiting_bytes = 0
+
+    def _read_one_by_one(self, scans: dict[Source, Scan]) -> None:
+        for file, scan in scans.items():
+            with refusing(file, self._refusals):
+                self._pieces[file] = read_piece(scan, self._extractor)
 
 
 def _numbered_by_seq(piece: Piece) -> Piece:

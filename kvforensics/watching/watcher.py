@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from kvforensics.parsers.packed import inputs
 from kvforensics.parsers.packed.records import MAGIC
 from kvforensics.parsers.reader import read_events
 from kvforensics.parsers.text.sources import STDIN, Source, find_sources
-from kvforensics.replay.analysis import open_cases, summarize
+from kvforensics.replay.analysis import Case, open_cases, summarize
 from kvforensics.replay.crash.startup import phase_of
 from kvforensics.replay.findings import Analysis, Crash, Finding, Phase
 
@@ -27,6 +28,7 @@ from .windows import Window
 WINDOW_BYTES = 8 << 20  # of all logs together
 MIN_WINDOW_BYTES = 256 << 10
 TRACE_BYTES = 4 << 20  # of one trace in one turn, so that ranks are read side by side
+CALM_SECONDS = 30.0  # after which routine lines are analysed all the same
 TELLING_BYTES = 32  # by which a trace is told from a log
 ONLY_THE_END = "Only the last {:,} KiB of a log were checked at a time. `kvforensics analyze` reads it whole."
 
@@ -49,7 +51,7 @@ class Watcher:
         for path in paths:
             refuse_what_cannot_grow(path)
         self._skips_routine = not shows_ranks and formats is None
-        self._is_calm = False  # by the last analysis of the logs, the latest boot serves and has no finding
+        self._calm_until = 0.0  # up to this time routine lines are not analysed
         self.is_behind = False  # there is more to read at once
         self._folders = [path for path in paths if os.path.isdir(path)]
         self._formats, self._among = formats, among
@@ -93,9 +95,11 @@ class Watcher:
         return []
 
     def _may_hold_news(self, window: Window) -> bool:
-        """Batch lines are compared only where there is no trace."""
-        is_routine = not (window.has_unusual_lines or (window.has_lines_to_compare and not self._sentinels.all))
-        return window.unsaved_bytes > 0 and not (is_routine and self._is_calm and self._skips_routine)
+        if not window.unsaved_bytes:
+            return False
+        if window.has_unusual_lines or time.monotonic() >= self._calm_until:
+            return True
+        return window.has_lines_to_compare and not self._sentinels.all  # or else the traces are compared
 
     def finish(self) -> tuple[list[Finding | Crash], Analysis]:
         """The last news, and the verdict."""
@@ -195,8 +199,13 @@ class Watcher:
         if not with_traces:
             latest = max(cases, key=lambda case: case.boot.number)
             self._glances = list(glances.of_a_log(latest.boot))
-            self._is_calm = phase_of(latest.boot) == Phase.SERVING and not (latest.findings or latest.crash)
+            self._calm_until = time.monotonic() + CALM_SECONDS if self._skips_routine and self._is_calm(latest) else 0.0
         return self._with_the_cut_noted(summarize(events, cases))
+
+    def _is_calm(self, case: Case) -> bool:
+        """Where a log's ranks are compared, the mere passing of time turns one's lag into a hang."""
+        is_compared = case.result.compared > 0 and not self._sentinels.all
+        return phase_of(case.boot) == Phase.SERVING and not (case.findings or case.crash or is_compared)
 
     def _with_own_names(self, message: str) -> str:
         for window in self._windows:

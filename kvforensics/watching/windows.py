@@ -9,8 +9,11 @@ import polars as pl
 from kvforensics.parsers.formats.columns import ROTATION_OF
 from kvforensics.parsers.formats.kinds import Kind, is_kind
 
-# Nearly all that a serving server prints is batch lines and answers. Only a negative figure in them is news.
-UNUSUAL_LINE = re.compile(rb'^(?!.*(?:(?:Prefill|Decode) batch(?!.*: -)|HTTP/1\.1\\?" 200)).*\n', re.MULTILINE)
+# Nearly all that a serving server prints is batch lines and answers. A negative figure is news, and so is a shell's
+# notice at the end of one.
+BATCH_LINE = rb"(?:Prefill|Decode) batch(?!.*: -).*(?:\d|True|False)"
+ANSWER = rb'HTTP/1\.1" 200(?: OK)?'
+UNUSUAL_LINE = re.compile(rb"^(?!.*(?:%b|%b)[, \r]*$).*\n" % (BATCH_LINE, ANSWER), re.MULTILINE)
 OF_ONE_AMONG_PEERS = re.compile(rb"[ \[](?:PP|DP)\d")
 
 

@@ -27,7 +27,7 @@ BASE: dict[str, Any] = {
     "kind": pl.Categorical,
 }
 ROTATION_OF = "rotation_of"
-LOG = "log"  # while several logs are read as one frame, the number of each row's
+LOG = "#log"  # while several logs are one frame, the number of each row's. No user's field can have this name
 DEATH_ELSEWHERE = "death_elsewhere"  # the name of a note: a file that was skipped tells of a death
 FOLDED = "folded"  # a trace's middle is held as a checkpoint
 UNEXAMINED = "unexamined"  # and something is wrong in there

@@ -76,9 +76,10 @@ class Boot:
     def __init__(self, number: int, table: Table, lossy_files: Container[str] = ()) -> None:
         self.number, self.table = number, table
         self.memo: dict[object, Any] = {}
-        self._start, length = table.places[number]
+        first, length = table.places[number]
+        self._places = range(first, first + length)  # of its rows in the table
         self._rows = table.rows[number]
-        self.events = table.events.slice(self._start, length)
+        self.events = table.events.slice(first, length)
         self.traced = self.has(*TRACE_KINDS)
         self.spans = {rank: Span(*span) for rank, *span in spans_of(self) if rank}
         self.ranks = in_order(self.spans)
@@ -134,7 +135,7 @@ class Boot:
 
     def at(self, view: type[V], row: int) -> V:
         if self.table.is_of_small_boots:
-            place = self._start + row
+            place = self._places[row]
             return view(*[values[place] for values in self.table.values(columns_of(view))])
         return view(*self.figures(row, columns_of(view)).values())
 
@@ -145,7 +146,7 @@ class Boot:
         """A row's values in the columns that a table names, such as a pool's counters."""
         if self.table.is_of_small_boots:
             names = tuple(columns)
-            return {name: own[self._start + row] for name, own in zip(names, self.table.values(names), strict=True)}
+            return {name: own[self._places[row]] for name, own in zip(names, self.table.values(names), strict=True)}
         values = self.events.row(row, named=True)
         if values["text"] is None:
             values = with_text(self.events.slice(row, 1)).row(0, named=True)

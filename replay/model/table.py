@@ -61,16 +61,18 @@ class Table:
 
 def tables_of(events: pl.DataFrame, boots: list[int]) -> Iterator[Table]:
     keys = events.select("boot", "kind").with_row_index("row").filter(pl.col("boot").is_in(boots))
-    clocks = (is_kind(kind).any().alias(kind) for kind in (Kind.TRACE_BATCH, Kind.EXTENT))
+    summary = keys.group_by("boot", maintain_order=True).agg(
+        "row", has_a_trace=is_kind(Kind.TRACE_BATCH).any(), has_extents=is_kind(Kind.EXTENT).any()
+    )
     small: dict[object, list[pl.Series]] = defaultdict(list)
-    summary = keys.group_by("boot", maintain_order=True).agg("row", *clocks)
-    shared = 0
-    for rows, *clock in zip(summary["row"], summary[Kind.TRACE_BATCH], summary[Kind.EXTENT], strict=True):
+    events_so_far = 0
+    for rows, counts_steps_by in zip(summary["row"], summary.select("has_a_trace", "has_extents").rows(), strict=True):
         if len(rows) > SMALL_BOOT:
             yield Table(take(events, rows))
         else:
-            shared += len(rows)
-            small[shared // MAX_SHARED, *clock].append(rows)
+            events_so_far += len(rows)
+            table_number = events_so_far // MAX_SHARED
+            small[table_number, counts_steps_by].append(rows)
     for own in small.values():
         yield Table(take(events, own[0]) if len(own) == 1 else events[pl.concat(own, rechunk=True)])
 

@@ -98,7 +98,8 @@ def _before(boot: Boot, crash: Crash, *kinds: Kind) -> Iterator[Moment]:
     log = boot.log_at(crash.row)
     for line in boot.each(Moment, *kinds):
         is_in_time = line.time and crash.time and line.time <= crash.time
-        if line.row < crash.row if log.holds(line.row) else is_in_time:
+        is_before = line.row < crash.row if log.holds(line.row) else is_in_time
+        if is_before:
             yield line
 
 

@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from support import BOOT, FIXTURES, log, prefill, raises
+from support import BOOT, FIXTURES, log, prefill, raises, trace
 
 import kvforensics
 from kvforensics.parsers.extract import Extractor
@@ -63,3 +63,16 @@ def test_a_file_with_an_error_is_the_only_one_to_be_skipped(tmp_path):
     analysis = kvforensics.analyze(tmp_path)
     assert [boot.files for boot in analysis.boots] == [(str(tmp_path / "a.log"),)]
     assert any("b.log: line 2: the slot id" in spot for spot in analysis.coverage.blind_spots)
+
+
+def test_a_cut_trace_does_not_change_what_is_kept_of_another(tmp_path):
+    whole = trace("TP0", f"free rid=a ids={','.join(map(str, range(1, 200)))} at=a.py:1")
+    (tmp_path / "a.kvt").write_text(whole)
+    (tmp_path / "b.kvt").write_text(whole.replace("TP0", "TP1")[:-20])
+    assert_read_as_if_alone(tmp_path)
+
+
+def test_a_users_field_may_be_named_log(write):
+    formats = write('[[format]]\nkind = "mine"\nmarker = "#MINE"\nfields = { log = "str" }\n', "formats.toml")
+    events = kvforensics.read_events(write(SERVES + log("TP0 | #MINE log=abc")), formats)
+    assert events.filter(kind="mine")["log"].to_list() == ["abc"]

@@ -201,6 +201,7 @@ def test_it_never_writes_into_its_log(tmp_path):
         (CHATTER.replace(b"0.46", b"-0.46"), True),
         (CHATTER.replace(b"TP0", b"PP1 TP0"), True),
         (b"Killed\n", True),
+        (CHATTER.replace(b"\n", b"Killed\n"), True),
     ],
 )
 def test_a_serving_servers_routine_lines_cost_no_analysis(line, is_analysed, watcher, tmp_path, monkeypatch):
@@ -218,3 +219,20 @@ def test_a_bundle_is_refused_at_once(form, tmp_path):
     bundle = shutil.make_archive(tmp_path / "logs", form, LEAK.parent, LEAK.name if "tar" in form else None)
     with pytest.raises(kvforensics.InputError, match="does not grow; give it to `kvforensics analyze`"):
         Watcher([str(bundle)])
+
+
+def test_routine_lines_are_analysed_in_the_end(watcher, tmp_path, monkeypatch):
+    monkeypatch.setattr(watching, "CALM_SECONDS", 0)
+    for second in (b"00", b"07"):
+        append(tmp_path / "boot.log", CHATTER.replace(b"21:00:00", b"21:00:" + second) * 20)
+        watcher.update()
+    assert watcher.ranks[0].time.second == 7
+
+
+def test_health_checks_alone_turn_a_ranks_lag_into_a_hang(watcher, tmp_path):
+    lagging = (FIXTURES / "stations/missing_batch.log").read_bytes().splitlines(keepends=True)[:107]
+    append(tmp_path / "boot.log", b"".join(lagging))
+    assert watcher.update() == []
+    poll = b'[2026-09-04 21:2%d:00] INFO:     127.0.0.1:4100 - "GET /health HTTP/1.1" 200 OK\n'
+    append(tmp_path / "boot.log", b"".join(poll % minute for minute in range(10)))
+    assert [type(each) for each in watcher.update()] == [Finding, Crash]
