@@ -114,11 +114,11 @@ class Overlap(NamedTuple):
 
 def best_overlap(reference: Sequence[int | None], other: Sequence[int | None]) -> Overlap:
     """For lines with no counter: the offset under which the longest first stretch agrees."""
-
-    def overlap(offset: int) -> Overlap:
+    best = Overlap(0, 0)
+    for offset in sorted(range(-min(LEAD, len(reference)), min(LEAD, len(other)) + 1), key=abs):
         ours, theirs = max(-offset, 0), max(offset, 0)
-        most = max(min(len(reference) - ours, len(other) - theirs, MAX_OVERLAP), 0)
-        return Overlap(offset, next((i for i in range(most) if reference[ours + i] != other[theirs + i]), most))
-
-    offsets = sorted(range(-min(LEAD, len(reference)), min(LEAD, len(other)) + 1), key=abs)
-    return max(map(overlap, offsets), key=lambda overlap: overlap.length)
+        most = min(len(reference) - ours, len(other) - theirs, MAX_OVERLAP)
+        if most > best.length:  # or else lines that are all alike would be walked at every offset
+            length = next((i for i in range(most) if reference[ours + i] != other[theirs + i]), most)
+            best = Overlap(offset, length) if length > best.length else best
+    return best

@@ -8,8 +8,8 @@ from kvforensics.parsers.events import BatchEvent, PoolEvent
 from kvforensics.parsers.formats.kinds import Kind, Name
 
 from ..findings import Detail, Finding, FindingKind, Role, Standing
-from ..model.boot import Boot, Group
-from ..model.pools import KV, Pool
+from ..model.boot import Boot, Group, once
+from ..model.pools import KV, POOLS, Pool
 from ..model.ranks import camps, in_order, one_for_each_stage, stage_of
 from ..model.result import Result, combine, finding, result_of
 from ..model.wording import counted
@@ -108,12 +108,19 @@ def first_parting(group: Group, pool: Pool, stage: int | None) -> Parting | None
     return min((parting for parting in partings if parting), default=None)
 
 
+@once
+def _batch_lines(group: Group) -> dict[Kind, dict[str, pl.DataFrame]]:
+    """By kind and rank."""
+    usage = dict.fromkeys(column for pool in POOLS.values() for column in pool.usage_columns)
+    by_kind = {kind: group.only(group.boot.by_rank([kind], "name", *IDENTITY[kind], *usage)) for kind in IDENTITY}
+    return {kind: {rank: own.filter(IN_THE_PIPELINE) for rank, own in lines.items()} for kind, lines in by_kind.items()}
+
+
 def _parting(group: Group, kind: Kind, pool: Pool, stage: int | None) -> Parting | None:
     """By one kind of line. None unless the stage parts from every peer that prints a figure."""
-    lines = group.only(group.boot.by_rank([kind], "name", *IDENTITY[kind], *pool.usage_columns))
-    lines = {rank: own.filter(IN_THE_PIPELINE) for rank, own in lines.items()}
+    lines = _batch_lines(group)[kind]
     printer = next((rank for rank in lines if stage_of(rank) == stage), None)
-    if printer is None:
+    if printer is None or not any(lines[printer][column].count() for column in pool.usage_columns):
         return None
     partings = []
     for peer in (rank for rank in lines if stage_of(rank) != stage):
