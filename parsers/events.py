@@ -340,3 +340,9 @@ class TraceEvent(Event):
     def is_an_exit(self) -> bool:
         """Of a trace's last line: it ends with its process."""
         return self.reason == "exit"
+
+    @property
+    def release(self) -> str | None:
+        """Of a trace's first line: SGLang's version, if it has one."""
+        stated = re.search(r" sglang=(\d[\w.+-]{0,60})(?!\S)", self.text, re.ASCII)
+        return stated[1] if stated else None

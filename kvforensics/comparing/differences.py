@@ -139,7 +139,7 @@ def _releases(good: Side, bad: Side) -> Iterator[Difference]:
     if good.exact_release and bad.exact_release:
         yield from _unless_equal(Topic.RELEASE, "SGLang", good.exact_release, bad.exact_release)
         return
-    yield from _unless_equal(Topic.RELEASE, "SGLang, by its wording", good.server.release, bad.server.release)
+    yield from _unless_equal(Topic.RELEASE, "SGLang, by its wording", good.apparent_release, bad.apparent_release)
     if good.has_all_arguments and bad.has_all_arguments and good.arguments.keys() != bad.arguments.keys():
         own = [
             [name for name in one.arguments if name not in other.arguments] for one, other in ((good, bad), (bad, good))

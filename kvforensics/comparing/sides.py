@@ -1,7 +1,6 @@
 """One of the two boots, with what only its files hold: all its arguments, and its warnings."""
 
 import os
-import re
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,9 +10,7 @@ from kvforensics.parsers.formats.kinds import Kind
 from kvforensics.parsers.quoting.arguments import arguments_in, shown_value
 from kvforensics.parsers.reread import warnings, written_arguments
 from kvforensics.replay.analysis import Case
-from kvforensics.replay.story.server import describe_server
-
-RELEASE = re.compile(r" sglang=(\S+)")
+from kvforensics.replay.story.server import apparent_release, describe_server, recorded_release
 
 
 class Warned(NamedTuple):
@@ -25,6 +22,7 @@ class Side:
     def __init__(self, case: Case) -> None:
         self.case, self.boot = case, case.boot
         self.server = describe_server(case.boot)
+        self.exact_release, self.apparent_release = recorded_release(case.boot), apparent_release(case.boot)
         written = written_arguments(self.boot.events)
         stored = (self.boot.event(row).text for row in self.boot.rows(Kind.SERVER_ARGS))
         self._was_reread = written is not None
@@ -34,12 +32,6 @@ class Side:
     def shown(self, argument: str) -> str:
         value = self.arguments[argument]
         return shown_value(argument, value) if self._was_reread else value  # the table holds only harmless ones
-
-    @cached_property
-    def exact_release(self) -> str | None:
-        """As a trace states it."""
-        stated = (RELEASE.search(self.boot.event(row).text) for row in self.boot.rows(Kind.TRACE_BEGIN).head(1))
-        return next((match[1] for match in stated if match), None)
 
     @cached_property
     def warnings(self) -> dict[str, Warned] | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvforensics.parsers.events import Event, StageEvent
 from kvforensics.parsers.failure_events import FailureEvent
 from kvforensics.parsers.formats.kinds import BOOT_LINES, Kind, Name, Stage
-from kvforensics.parsers.formats.signatures import COMPLAINS, Cause
+from kvforensics.parsers.formats.signatures import BATCH_HAS_RUN, COMPLAINS, Cause
 
 from ..crash.failures import failures
 from ..crash.pauses import pauses_at
@@ -19,6 +19,7 @@ from ..findings import Crash, Evidence, Phase, Role
 from ..model.boot import HEALTHY_LAG, Boot, seconds
 from ..model.result import cite
 from ..model.wording import counted, spell_duration, spell_ranks
+from .last_batch import last_batch
 
 RECENT = timedelta(seconds=60)
 LONG_AGO = 10.0  # seconds; a line that is older says so
@@ -67,6 +68,7 @@ class Load(Event):
 def lead_up(boot: Boot, crash: Crash) -> tuple[Evidence, ...]:
     told = _in_startup(boot, crash) if crash.phase == Phase.STARTUP else _in_service(boot, crash)
     lines = sorted(dict([*_earlier_error(boot, crash), *told, *_complaint(boot, crash)]).items())
+    lines += filter(None, [last_batch(boot, crash)])
     return tuple(replace(cite(boot, Role.BEFORE, row), says=says) for row, says in lines)
 
 
@@ -141,7 +143,7 @@ def _in_service(boot: Boot, crash: Crash) -> Iterator[tuple[int, str]]:
         yield last.row, _state(last, [boot.at(Load, peer.row) for peer in latest.values()], crash)
         prefill = latest_prefill.get(printer)
         if prefill and last.kind == Kind.DECODE and seconds(prefill.time, crash.time) < LONG_AGO:
-            yield prefill.row, f"{spell_ranks([printer])} ran {_prefill(boot.at(Load, prefill.row))}"
+            yield prefill.row, f"{spell_ranks([printer])} {_ran_a_prefill(boot.at(Load, prefill.row))}"
     yield from _deeds(boot, crash)
     yield from ((pause.row, PAUSES[pause.name]) for pause in pauses_at(boot, crash.row))
 
@@ -164,15 +166,17 @@ def _printer(boot: Boot, crash: Crash, latest: dict[str, Moment]) -> str | None:
     return next((rank for rank in candidates if rank in latest), None)
 
 
-def _prefill(line: Load) -> str:
-    return f"a prefill of {counted(line.width or 0, 'token')} for {counted(line.bs or 0, 'request')}"
+def _ran_a_prefill(line: Load) -> str:
+    """Late releases print a prefill once it is over, so the one that failed has no line."""
+    verb = "finished" if line.says(BATCH_HAS_RUN) else "ran"
+    return f"{verb} a prefill of {counted(line.width or 0, 'token')} for {counted(line.bs or 0, 'request')}"
 
 
 def _state(line: Load, peers: list[Load], crash: Crash) -> str:
     who = spell_ranks([line.rank or ""])
     counts = [] if line.running is None else [f"{counted(line.running, 'request')} running"]
     counts += [f"{line.queued:,} queued"] if line.queued else []
-    parts = [f"{who} ran {_prefill(line)}"] if line.kind == Kind.PREFILL else []
+    parts = [f"{who} {_ran_a_prefill(line)}"] if line.kind == Kind.PREFILL else []
     if fullest := line.fullest:
         share, pool = fullest
         whose = "its" if parts else f"{who}'s"

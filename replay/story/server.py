@@ -1,6 +1,6 @@
 """What a boot's lines say of its server: role, size, release and features."""
 
-from kvforensics.parsers.events import ArgumentsEvent
+from kvforensics.parsers.events import ArgumentsEvent, TraceEvent
 from kvforensics.parsers.formats.kinds import Kind
 from kvforensics.parsers.formats.releases import ERAS, Era
 from kvforensics.parsers.formats.signatures import OF_THE_ROUTER
@@ -23,7 +23,7 @@ MAX_RANKS = 4096
 
 @once
 def describe_server(boot: Boot) -> Server:
-    era, arguments = era_of(boot), arguments_of(boot)
+    arguments = arguments_of(boot)
     features = [name for argument, name in FEATURES.items() if arguments and arguments.value_of(argument)]
     if boot.settings.host_cache:
         features.append("host cache")
@@ -34,10 +34,22 @@ def describe_server(boot: Boot) -> Server:
         nodes=nodes,
         absent_nodes=_absent_nodes(boot, nodes or 1),
         absent_ranks=_absent_ranks(boot),
-        release="the fork" if boot.has(*FORK_LINES) else era.release if era else None,
+        release=recorded_release(boot) or apparent_release(boot),
         features=tuple(features),
         starting=stage_of_a_startup(boot) if phase_of(boot) == Phase.STARTUP else None,
     )
+
+
+def recorded_release(boot: Boot) -> str | None:
+    """As a trace states it. The fork has the version of the release that it began from."""
+    begins = [] if boot.has(*FORK_LINES) else boot.of(TraceEvent, Kind.TRACE_BEGIN)
+    return begins[0].release if begins else None
+
+
+def apparent_release(boot: Boot) -> str | None:
+    """By the log's wording."""
+    era = era_of(boot)
+    return "the fork" if boot.has(*FORK_LINES) else era.release if era else None
 
 
 def _is_a_router(boot: Boot) -> bool:

@@ -1,7 +1,9 @@
 """The story of a crash: when, what kind, what led up to it, and what to try."""
 
+from datetime import timedelta
+
 import pytest
-from support import LOST, SERVED, launched, log, prefill, raises, run
+from support import LOST, SERVED, START, launched, log, prefill, raises, run, trace
 
 import kvforensics
 from kvforensics.parsers.formats.manners import SIGNS
@@ -171,6 +173,45 @@ def test_the_lead_up_sets_the_origin_against_its_peers(analyze):
     ]
 
 
+@pytest.mark.parametrize(("ending", "verb"), [("", "ran"), (", input throughput (token/s): 9.00", "finished")])
+def test_a_prefill_that_was_printed_after_its_forward_pass_is_not_the_one_that_failed(ending, verb, analyze):
+    [before] = analyze(log(f"TP0 | {prefill(6)}{ending}", *raises("TP0", "KeyError: 1"))).crash.lead_up
+    assert before.says.startswith(f"TP0 {verb} a prefill of 6 tokens")
+
+
+def last_batch_told(write, *traces):
+    files = [write(text, f"{number}.kvt") for number, text in enumerate(traces)]
+    crash = kvforensics.analyze([*files, write(log(*raises("TP1", "KeyError: 1")))]).crash
+    return [cited.says for cited in crash.lead_up]
+
+
+@pytest.mark.parametrize(
+    ("members", "mode", "words"),
+    [
+        ("empty:0:0", "extend", "a prefill for empty (0 tokens)"),
+        ("a:0:1,b:24:30", "extend", "a prefill for a (1 token), b (6 tokens after 24)"),
+        ("a:4:5,b:4:5,c:4:5,d:4:5,e:4:5", "decode", "a decode step for a, b, c and 2 more"),
+    ],
+)
+def test_a_trace_names_the_requests_in_the_origins_last_batch(members, mode, words, write):
+    own = trace("TP1", "batch 16/0/0", f"batch 16/0/0 {members}").replace("mode=extend", f"mode={mode}")
+    told = last_batch_told(write, trace("TP0", "batch 16/0/0"), own)
+    assert told == [f"The last batch in TP1's trace is number 2, {words}"]
+
+
+@pytest.mark.parametrize(
+    "recorded",
+    [
+        trace("TP0", "batch 16/0/0"),
+        trace("TP1", "batch 16/0/0", "idle 16/0/0"),
+        trace("TP1", "batch 16/0/0").replace(str(START), str(START + timedelta(seconds=30))),
+    ],
+    ids=["of-another-rank", "idle", "after-the-crash"],
+)
+def test_no_batch_is_named_that_the_origin_did_not_have_in_hand(recorded, write):
+    assert last_batch_told(write, recorded) == []
+
+
 @pytest.mark.parametrize(("error", "caused_by"), [("RuntimeError: NCCL error", 0), (OOM, None)])
 def test_a_split_causes_a_collective_to_fail_and_not_memory_to_run_out(error, caused_by, analyze):
     split = [*launched("PP0,PP1", 1, "a"), *launched("PP0", 2, "b"), *launched("PP1", 2, "b", start=4)]
@@ -202,6 +243,13 @@ def test_stack_dumps_show_the_odd_rank_out(by_one_process, analyze):
 def test_a_wording_tells_the_release(era, analyze):
     line = f"TP0 | {era.wording.sample}, #new-token: 1, #cached-token: 0"
     assert analyze(log(line)).boots[0].server.release == era.release
+
+
+@pytest.mark.parametrize(("stated", "release"), [("0.5.14.post1", "0.5.14.post1"), ("unknown", "0.5.3 or later")])
+def test_a_trace_states_the_release(stated, release, write):
+    recorded = trace("TP0", "batch 16/0/0").replace("version=1", f"version=1 sglang={stated}")
+    analysis = kvforensics.analyze([write(recorded, "0.kvt"), write(log(decode("TP0", 0.1)))])
+    assert analysis.boots[0].server.release == release
 
 
 def test_several_servers_get_a_line_each_and_the_worst_is_shown(write):
