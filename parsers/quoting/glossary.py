@@ -89,14 +89,14 @@ quant quantization quantize ratio receiver replay replicate rope sampling saver 
 sparse speculative ssd ssm strategy stride symm symmetric teardown tile topk unified vocab
 """
 NAMES = """
-abrt acl aiter amd amx ascend aten bash bin blackwell c10 cann chat containerd cublas cuda cudnn cutedsl cutlass deep
-deepep dflash docker dp dsa ecc ep etc fastapi flash flashinfer flashmla fp fpe gb gdn generate gfx gib glibc gloo grpc
-hbm hicache hip hopper hsa hsail http hup ib id ill intel journald kb kib kube kubelet kubernetes lib libc linux llvm
-lsf malloc marlin mb memlimit mib mlx mooncake mori mpi mpirun ms mscclpp munmap musa mxfp nccl nic nixl npu nsa numa
-nvfp nvidia nvlink nvml nvrm nvshmem obj opt pbs pci pcie pdflip pp prometheus py pynvml pyspy python pytorch ray raylet
-rdma rocm rpc rust safetensors sbatch sched schedul segv sgl sglang sh slurm slurmd slurmstepd srt srun statuscode std
-sudo supervisord systemd tcp torch torchrun tp transformers triton trtllm ucx usr uvicorn var vram weg xgrammar xid xpu
-zmq zsh
+abrt acl aiter amd amx ascend asgi aten bash bin blackwell c10 cann chat containerd cublas cuda cudnn cutedsl cutlass
+deep deepep dflash docker dp dsa ecc ep etc fastapi flash flashinfer flashmla fp fpe gb gdn generate gfx gib glibc gloo
+grpc hbm hicache hip hopper hsa hsail http hup ib id ill intel journald kb kib kube kubelet kubernetes lib libc linux
+llvm lsf malloc marlin mb memlimit mib mlx mooncake mori mpi mpirun ms mscclpp munmap musa mxfp nccl nic nixl npu nsa
+numa nvfp nvidia nvlink nvml nvrm nvshmem obj opt pbs pci pcie pdflip pp prometheus py pynvml pyspy python pytorch ray
+raylet rdma rocm rpc rust safetensors sbatch sched schedul segv sgl sglang sh slurm slurmd slurmstepd srt srun
+statuscode std sudo supervisord systemd tcp torch torchrun tp transformers triton trtllm ucx usr uvicorn var vram weg
+xgrammar xid xpu zmq zsh
 """
 WORDS = frozenset(f"{FUNCTION_WORDS} {FAILURES} {DEEDS} {THINGS} {ADJUSTMENTS} {INFERENCE} {NAMES}".split())
 PREFIXES = ("", "sig", "un", "re", "pre", "non")
