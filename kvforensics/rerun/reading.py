@@ -69,7 +69,7 @@ def read_inputs(source: Source) -> RankInputs:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise InputError(f"{source.name}:{number} is not a line that the recorder writes") from None
-    reader.result.inputs.sort(key=lambda each: each.at)
+    reader.result.inputs = sorted(reader.inputs.values(), key=lambda each: each.at)
     return reader.result
 
 
@@ -155,6 +155,8 @@ class _Sequences:
 class _Reader:
     def __init__(self, result: RankInputs) -> None:
         self.result = result
+        self.inputs: dict[int, Input] = {}  # by their places, which ascend with gaps
+        self._last_place = self._last_queued = 0
         self._sequences = _Sequences()
         self._latest: dict[str, int] = {}  # by request id, its place among the inputs
         self._unqueued: dict[str, bool] = {}  # by request id, whether it waits for its grammar
@@ -163,26 +165,30 @@ class _Reader:
         kind = record["type"]
         of_a_request = {"prompt": self._prompt, "output": self._output, "accepted": self._accepted}
         if kind in CONTROLS:
-            self.result.inputs.append(_input(CONTROLS[kind], record))
+            self._append(_input(CONTROLS[kind], record))
         elif kind == "generate":
             self._generate(record)
         elif kind in of_a_request:
             # One that the scheduler made itself, such as a beam, has no message. Its tokens still count.
             tokens = () if kind == "accepted" else self._sequences.add(record)
-            if (place := self._latest.get(record["rid"])) is not None:
-                request = _typed(self.result.inputs[place], Request)
-                self.result.inputs[place] = of_a_request[kind](request, record, tokens)
+            if (rid := record["rid"]) in self._latest:
+                request = of_a_request[kind](_typed(self.inputs[self._latest[rid]], Request), record, tokens)
+                self.inputs[self._latest[rid]] = request
         elif kind != "harmless":
             self.result.unknown.append(Unknown(_typed(record["batch"], int), _typed(record.get("what", kind), str)))
+
+    def _append(self, each: Input) -> int:
+        self._last_place += 1
+        self.inputs[self._last_place] = each
+        return self._last_place
 
     def _generate(self, record: Record) -> None:
         turn = record.pop("turn", None)
         if turn is not None:
             turn = {name: _typed(turn[name], str if name == "rid" else int) for name in OF_A_TURN if name in turn}
         request = _input(Request, record, prompt=((FIRST_TOKEN - 2, _below(record["length"], MAX_TOKENS)),), turn=turn)
-        self._latest[request.rid] = len(self.result.inputs)
+        self._latest[request.rid] = self._append(request)
         self._unqueued[request.rid] = bool(record.get("has_a_grammar"))
-        self.result.inputs.append(request)
 
     def _prompt(self, request: Request, record: Record, tokens: Tokens) -> Request:
         waits_for_its_grammar = self._unqueued.pop(request.rid, None)
@@ -194,6 +200,10 @@ class _Reader:
             tokens = cut(tokens, count(tokens) - count(request.prompt), count(tokens))
         # A stand-in has no grammar to compile, so it arrives in the pass in which the real one was ready.
         at = max(request.at, _below(record["pass"], MAX_PASSES) - 1) if waits_for_its_grammar else request.at
+        place = self._latest[request.rid]
+        if waits_for_its_grammar and (at > request.at or place < self._last_queued):  # behind all that overtook it
+            self._latest[request.rid] = self._append(self.inputs.pop(place))
+        self._last_queued = self._latest[request.rid]
         return replace(request, at=at, prompt=tokens, skips_the_tree=bool(record.get("skips_the_tree")))
 
     def _output(self, request: Request, record: Record, tokens: Tokens) -> Request:

@@ -187,5 +187,5 @@ def _horizon(inputs: list[Input], trace: PackedTrace, server: Server) -> int:
 
 def _caveats(leader: RankInputs) -> Iterator[str]:
     for unknown in leader.unknown[:1]:
-        yield f"it cannot be exact after batch {unknown.batch:,}, where {unknown.what} came in"
+        yield f"it may not be exact after batch {unknown.batch:,}, where {unknown.what} came in"
     yield from (caveat for name, caveat in APPROXIMATED.items() if name in (*leader.features, *leader.arguments))

@@ -56,6 +56,7 @@ class Request(Input):
     turn: Mapping[str, Value] | None = None  # SGLang's `session_params`, less the id
     skips_the_tree: bool = False
     is_refused: bool = False  # as it is queued, for whatever reason
+    logprobs_from: int | None = None  # its prompt is computed from this token on, even if it is cached
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from kvforensics.recorder.inputs.listening import Inputs
 from kvforensics.recorder.inputs.settings import describe
 from kvforensics.recorder.inputs.sharing import Prefixes
 from kvforensics.rerun.reading import read_inputs
-from kvforensics.rerun.scenario import Abort, Expiry, OpenSession, spelt_out
+from kvforensics.rerun.scenario import Abort, Expiry, Flush, OpenSession, spelt_out
 
 SECRET, SECRET_TOKEN = "hunter2", 31337
 HEADER = {MARK: 1, "rank": "", "server": "a", "release": "1", "started": 0, "leads": True, "family": "dense"}
@@ -103,6 +103,47 @@ def test_no_token_text_or_name_is_written(tmp_path):
     session, request = read.inputs
     assert isinstance(session, OpenSession) and (request.session_id, request.stop) == (session.session_id, 3)
     assert [unknown.what for unknown in read.unknown] == ["UpdateWeightFromDiskReqInput"]
+
+
+def test_a_request_that_waits_for_its_grammar_arrives_behind_those_that_overtook_it(tmp_path):
+    scheduler, grammar = Scheduler(tmp_path), {"regex": "a+"}
+    scheduler.receive(generate("slow", [1], grammar), generate("cached", [2], grammar), generate("plain", [3]))
+    for rid in ("cached", "plain", "slow"):
+        scheduler.call(Inputs.queue, scheduler, req(rid, [1]))
+    assert [each.rid for each in scheduler.read().inputs] == ["cached", "plain", "slow"]
+
+
+def test_grammars_that_are_ready_in_one_pass_keep_their_order(tmp_path):
+    scheduler = Scheduler(tmp_path)
+    for rid in ("early", "late"):
+        scheduler.receive(generate(rid, [1], {"regex": rid}))
+    for rid in ("early", "late"):
+        scheduler.call(Inputs.queue, scheduler, req(rid, [1]))
+    assert [(each.at, each.rid) for each in scheduler.read().inputs] == [(1, "early"), (1, "late")]
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "flushes"),
+    [
+        ("UpdateWeightsFromTensorReqInput", {"flush_cache": True}, True),
+        ("UpdateWeightsFromTensorReqInput", {"flush_cache": False}, False),
+        ("ReleaseMemoryOccupationReqInput", {"tags": None}, True),
+        ("ReleaseMemoryOccupationReqInput", {"tags": ["kv_cache"]}, True),
+        ("ReleaseMemoryOccupationReqInput", {"tags": ["weights"]}, False),
+    ],
+)
+def test_a_training_step_is_rerun_as_its_flush_and_stays_a_caveat(name, fields, flushes, tmp_path):
+    scheduler = Scheduler(tmp_path)
+    scheduler.receive(message(name, **fields))
+    read = scheduler.read()
+    assert (read.inputs, [unknown.what for unknown in read.unknown]) == ([Flush(at=0)] * flushes, [name])
+
+
+@pytest.mark.parametrize(("start", "kept"), [(0, 0), (2, 2), (3, None), (-1, None)])
+def test_only_logprobs_of_the_prompt_are_kept(start, kept, tmp_path):
+    scheduler = Scheduler(tmp_path)
+    scheduler.receive(generate("one", [1, 2, 3], return_logprob=True, logprob_start_len=start))
+    assert [each.logprobs_from for each in scheduler.read().inputs] == [kept]
 
 
 def test_only_listed_arguments_with_plain_values_are_written(monkeypatch):

@@ -115,7 +115,7 @@ def test_what_cannot_be_rerun_is_refused_in_one_line(edit, words, tmp_path):
 def test_an_unknown_message_says_from_where_it_cannot_be_exact(tmp_path):
     line = '{"type":"unknown","what":"UpdateWeightFromDiskReqInput","pass":99,"batch":12}\n'
     with open_recording(edited(tmp_path, lambda text: text + line)) as recorded:
-        assert recorded.caveats == ["it cannot be exact after batch 12, where UpdateWeightFromDiskReqInput came in"]
+        assert recorded.caveats == ["it may not be exact after batch 12, where UpdateWeightFromDiskReqInput came in"]
 
 
 @pytest.mark.parametrize(

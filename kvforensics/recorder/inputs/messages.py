@@ -47,6 +47,15 @@ def records_of(message: Any) -> Iterator[Record]:
         yield {"type": kind} | _kept(message, fields)
     else:
         yield {"type": "harmless" if name in HARMLESS else "unknown", "what": name}
+        if _flushes(message):
+            yield {"type": "flush"}
+
+
+def _flushes(message: Any) -> bool:
+    """A training loop empties the cache at each step: by a weight update, or as it takes the pool's memory."""
+    if type(message).__name__ == "ReleaseMemoryOccupationReqInput":
+        return not message.tags or "kv_cache" in message.tags
+    return getattr(message, "flush_cache", None) is True
 
 
 def _kept(message: Any, fields: Fields) -> Record:
@@ -64,7 +73,10 @@ def _of_a_request(message: Any) -> Iterator[Record]:
     namespaces = [getattr(message, name, None) for name in NAMESPACES]
     if (getattr(sampling, "beam_width", None) or 1) > 1:
         yield {"type": "unknown", "what": "a beam search"}
-    if message.return_logprob and 0 <= message.logprob_start_len < length:
+    if message.input_embeds:  # which a retraction cannot compute again
+        yield {"type": "unknown", "what": "a prompt of embeddings"}
+    scores_its_prompt = message.return_logprob and 0 <= message.logprob_start_len < length
+    if scores_its_prompt:
         yield {"type": "unknown", "what": "a request for its prompt's logprobs"}
     yield {
         "type": "generate",
@@ -77,5 +89,6 @@ def _of_a_request(message: Any) -> Iterator[Record]:
         "routing_key": alias(getattr(message, "routing_key", None)),
         "session_id": alias(turn.id if turn else getattr(message, "session_id", None)),
         "turn": _kept(turn, OF_A_TURN) if turn else None,
+        "logprobs_from": _number(message.logprob_start_len) if scores_its_prompt else None,
         "has_a_grammar": any(getattr(sampling, name, None) for name in GRAMMARS),
     }

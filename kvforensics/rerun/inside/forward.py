@@ -30,6 +30,8 @@ class Forward:
         request = part("managers.schedule_batch.Req")
         request._check_token_based_finish = lambda req, _: self._stops(req)
         request._check_vocab_boundary_finish = lambda *_: False  # the model has fewer tokens than the scenario
+        if limit := getattr(request, "_compute_max_prefix_len", None):
+            request._compute_max_prefix_len = lambda req, length: self._cacheable(req, limit(req, length))
         worker = part("managers.tp_worker.TpModelWorker")
         worker.forward_batch_generation = lambda owner, batch, *_, **__: self._run(owner, batch)
         if speculates:
@@ -37,6 +39,11 @@ class Forward:
             worker.forward_batch_generation = lambda owner, batch, on_publish=None, **_: self._verify(
                 owner, batch, on_publish
             )
+
+    def _cacheable(self, req: Any, length: int) -> int:
+        """No logprobs are computed here, so the request asks for none. It only takes as little from the cache."""
+        start = getattr(self.requests.get(req.rid), "logprobs_from", None)
+        return length if start is None else min(length, max(start, 0))
 
     def _stops(self, req: Any) -> bool:
         generated = len(req.output_ids)
