@@ -91,7 +91,7 @@ def _run(command: Sequence[str], environment: dict[str, str], folder: Path, sign
                 signal.signal(number, handler)
         _echo(tail)
     if silence.lasts and not silence.was_told:
-        _say(f"no trace was written: the scheduler never ran, or it did not load the recorder. {cure_for(command)}")
+        _say(f"no trace was written: {silence.reason(command, has_failed=server.returncode != 0)}")
     return server.returncode
 
 

@@ -44,6 +44,13 @@ class Silence:
     def lasts(self) -> bool:
         return self._earlier.issuperset(traces_in(self._folder))
 
+    def reason(self, command: Sequence[str], has_failed: bool) -> str:
+        """Once the server has ended. Most often its start failed, and a list of cures would only mislead."""
+        cure, has_listened = cure_for(command), self._due is not None
+        if has_failed and not has_listened and cure == ANY_CURE:
+            return "the server failed before it was up. If it did run requests, its schedulers lack the recorder."
+        return f"the scheduler never ran, or it did not load the recorder. {cure}"
+
     def is_news_after(self, output: bytes) -> bool:
         """True once, when the server has listened for a moment and there is no trace."""
         if self._due is None:

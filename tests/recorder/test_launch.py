@@ -62,6 +62,14 @@ def test_a_server_that_records_nothing_is_told_while_it_runs(start, cure, tmp_pa
         assert "nothing is being recorded" in told and cure in told and process.poll() is None
 
 
+@pytest.mark.parametrize(
+    ("script", "has_cures"), [("exit 1", False), ("exit 0", True), ("echo ready to roll; sleep 1; exit 1", True)]
+)
+def test_a_start_that_fails_is_not_blamed_on_the_recorder(script, has_cures, tmp_path):
+    told = spawn("record", "-o", tmp_path, "--", "sh", "-c", script).stderr
+    assert "no trace was written" in told and ("under Ray" in told) == has_cures
+
+
 def test_a_server_that_records_is_told_nothing(tmp_path):
     result = spawn("record", "-o", tmp_path, "--", "sh", "-c", f"echo ready to roll; touch {tmp_path}/a.kvt; sleep 4")
     assert "recorded" not in result.stderr and "no trace" not in result.stderr
