@@ -20,6 +20,7 @@ from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
+import chats
 import psutil
 import triggers
 from triggers import post
@@ -35,10 +36,11 @@ DEVICE_VARIABLES = {
     "cuda": {"TRITON_INTERPRET": "0", "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1"},
 }
 FLAGS = (
-    f"--host 127.0.0.1 --admin-api-key {triggers.ADMIN_KEY} --load-format dummy "
-    "--skip-tokenizer-init --context-length 400 --mem-fraction-static 0.5 --max-running-requests 6 "
+    f"--host 127.0.0.1 --admin-api-key {triggers.ADMIN_KEY} "
+    "--context-length 400 --mem-fraction-static 0.5 --max-running-requests 6 "
     "--chunked-prefill-size 48 --max-total-tokens 384 --schedule-conservativeness 0.1 --random-seed 1"
 )
+NO_WEIGHTS = "--load-format dummy --skip-tokenizer-init"
 DENSE = {
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "bfloat16", "hidden_act": "silu",
     "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4,
@@ -80,6 +82,7 @@ class Spec:
     package: str = "sglang"
     port: int = 30000
     env: dict = field(default_factory=dict)
+    model: str = ""  # a real one's folder; `trigger` then names functions of chats.py
 
 
 def serve(folder, spec):
@@ -159,15 +162,22 @@ def environment(folder, spec):
     }
 
 
+def place_the_model(folder, spec):
+    if spec.model:
+        folder.symlink_to(spec.model)
+    else:
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(HYBRID if spec.hybrid else WINDOW if spec.window else DENSE))
+
+
 @contextlib.contextmanager
 def running(folder, spec, until=READY):
     """Yields the server's processes once its log has those words, and ends exactly those processes."""
-    (folder / "model").mkdir()
-    (folder / "model" / "config.json").write_text(
-        json.dumps(HYBRID if spec.hybrid else WINDOW if spec.window else DENSE)
-    )
+    place_the_model(folder / "model", spec)
     hybrid_flags = HYBRID_FLAGS if "extra_buffer" in spec.flags else f"{HYBRID_FLAGS} {NO_BUFFER}"
-    usual = f"--model-path model --port {spec.port} {DEVICE_FLAGS[spec.device]} {FLAGS}"
+    usual = (
+        f"--model-path model --port {spec.port} {DEVICE_FLAGS[spec.device]} {FLAGS} {'' if spec.model else NO_WEIGHTS}"
+    )
     flags = f"{usual} {hybrid_flags if spec.hybrid else ''} {spec.flags}".split()
     flags = [FORMER_FLAGS.get(spec.release, {}).get(flag, flag) for flag in flags]
     command = [sys.executable, "-m", f"{spec.package}.launch_server", *flags]
@@ -222,10 +232,16 @@ def usual_traffic(spec):
     return {"answered": answered}
 
 
+def play(spec):
+    if spec.model:
+        return chats.play(spec.trigger, spec.port)
+    return triggers.play(spec.trigger, spec.port, spec.fields) if spec.trigger else usual_traffic(spec)
+
+
 def main(folder, spec):
     raise_loopback()
     with running(folder, spec):
-        result = triggers.play(spec.trigger, spec.port, spec.fields) if spec.trigger else usual_traffic(spec)
+        result = play(spec)
         if spec.plant == FORGET:
             shutil.copytree(folder / "run", folder / "healthy")
             triggers.play("one_request_is_forgotten", spec.port, spec.fields)
