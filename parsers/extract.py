@@ -24,6 +24,7 @@ from .quoting.lines import quotable
 from .strangers import with_subjects
 from .text.framing import Sieve
 from .text.patterns import TAG, native
+from .text.rust_lines import IN_UTC, RUST_PREFIX
 from .text.scan import RESTART
 from .text.times import parse_stamps
 
@@ -55,13 +56,15 @@ class Extractor:
             alarming=native(ALARMING),
             restart=RESTART,
         )
-        self.starts_record = f"^(?:{bare_markers}|{ERROR}|{WARNING}|{RECORD_STARTS})"
+        self.starts_record = f"^(?:{bare_markers}|{ERROR}|{WARNING}|{RUST_PREFIX}|{RECORD_STARTS})"
         self._any_marker = native(f"^(?:{markers})")
         self._format_numbers: dict[str, int | None] = {}
 
     def extract(self, lines: pl.DataFrame, cut_lines: Sequence[int] = ()) -> pl.DataFrame:
         """One row for each line, in order. `cut_lines` are the numbers of lines that have no line end."""
         places = lines.select("line", "origin", time=parse_stamps(lines["stamp"]), rank=_ranks(lines["tags"]))
+        if (in_utc := lines["tags"] == IN_UTC).any():
+            places = places.with_columns(in_utc.alias(IN_UTC))
         # In a frame of several chunks, a `when` may copy one very long line for every other row.
         messages = lines.select("line", text.str.strip_chars_end(), "prefixed").rechunk()
         is_cut = pl.col("line").is_in(cut_lines) if cut_lines else None

@@ -73,6 +73,10 @@ class FailureEvent(Event):
         return self.kind == Kind.SHUTDOWN or self.message == "SystemExit: 0"
 
     @property
+    def is_indented(self) -> bool:
+        return self.text.startswith("  ")
+
+    @property
     def was_caught_by_a_worker(self) -> bool:
         return any(re.search(manners.CALLS_OF_A_WORKER, call) for call in self._calls[:1])
 

@@ -180,7 +180,7 @@ SIGNS_OF_LIFE = (
         r'"[A-Z]+ \S+ HTTP/[\d.]+" [234]\d\d',
         rf"\b(?:INFO|DEBUG) .*{ROUTERS_MODULE}",
         r"^Finish: |Request is disconnected from the client",
-        r"^\[http_server\] Error: ",  # why one request is refused
+        r"^\[http_server\] Error: |^rejected request rid=",  # why one request is refused
         r"^INFO: +(?:Started server|Waiting for application|Application \w+ complete|Uvicorn)",
         r"^(?:Profiling (?:starts|done)|Stop profiling|Freezing GC)",
         r"^Session (?:closed|KV released): |^Deferring session close",

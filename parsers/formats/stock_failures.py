@@ -139,6 +139,7 @@ FAILURE_LINES = (
     Format(
         Kind.SHUTDOWN,
         marker=r"(?:Signal )?SIGTERM received|Gracefully exiting|KeyboardInterrupt"
+        r"|Drain requested: |Scheduler exited without SIGTERM; treating it as a gang shutdown"
         r"|INFO: +(?:Shutting down|Received SIG(?:TERM|INT), exiting)",
         sample="SIGTERM received. signum=None frame=None.",
         fields={"name": "(KeyboardInterrupt|health check failed)", "count": r"number of requests (\d+)"},

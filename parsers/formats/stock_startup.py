@@ -14,7 +14,7 @@ def _stage(stage: Stage, marker: str, sample: str) -> Format:
 
 def _call(kind: Kind, *endpoints: str) -> Format:
     """The web server's line for a call that succeeded. SGLang itself prints nothing for a pause."""
-    marker = rf'INFO: +\S+ - "(?:POST|GET) /(?:{"|".join(endpoints)}) HTTP/[\d.]+" 200'
+    marker = rf'(?:INFO: +)?\S+ - "(?:POST|GET) /(?:{"|".join(endpoints)}) HTTP/[\d.]+" 200'
     sample = f'INFO:     127.0.0.1:4100 - "POST /{endpoints[0]} HTTP/1.1" 200 OK'
     return Format(kind, marker, sample, fields={"name": "(generation|memory|checkpoint)"}, whole="", bare=True)
 

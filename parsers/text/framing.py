@@ -9,6 +9,7 @@ import polars as pl
 
 from .dialect import COMMON_WRAPPERS, ERROR_LEAD, LOOSE_PREFIX, ORIGINS, PREFIX, Dialect
 from .patterns import LEVEL, STAMP, TAG, native
+from .rust_lines import with_rust_prefixes
 from .times import parse_stamps
 
 STOCK_PREFIX = native(rf"^\[\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d{{3}})?(?: {TAG})*\] ")
@@ -158,12 +159,13 @@ def _split_any_prefix(lines: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
     )
     lead = pl.col("lead")
     is_fenced = lead.str.contains(r"^\||`$")  # a table cell or inline code closes after the message
-    return parts.with_columns(
+    parts = parts.with_columns(
         origin=pl.coalesce(*(lead.str.extract(native(pattern)) for pattern in ORIGINS)).fill_null(""),
         stamp=pl.coalesce("stamp", pl.when(prefixed).then(lead.str.extract(native(STAMP), 0))),
         tags=pl.when(prefixed).then(pl.coalesce("tags", "only").fill_null("")),
         text=pl.when(is_fenced).then(text.str.replace(r" *[|`] *$", "")).otherwise(text),
-    ).select(FRAMED)
+    )
+    return with_rust_prefixes(parts).select(FRAMED)
 
 
 def _prefix_parts(lines: pl.Series, dialect: Dialect) -> pl.DataFrame:

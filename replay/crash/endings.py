@@ -23,6 +23,7 @@ from .service import (
 )
 from .stalls import signs_of_a_stall
 from .startup import stage_lines
+from .tracebacks import tracebacks_of
 
 # Each of these may be the start of a death or a hang that the log is too short to show.
 TROUBLE = (
@@ -43,7 +44,7 @@ def classify_ending(boot: Boot, crash: Crash | None) -> End:
     if crash:
         return End(Ending.DIED)
     lines = [boot.at(FailureEvent, row) for row in boot.rows(*TROUBLE).tail(MAX_READ)]
-    lines = _without_needless_headers(lines)
+    lines = _without_interrupts(boot, _without_needless_headers(lines))
     rows = sorted([*(line.row for line in lines if _is_unexplained(boot, line)), *signs_of_a_stall(boot)])
     if not rows:
         return End(Ending.STOPPED if stops(boot) else Ending.ALIVE)
@@ -58,6 +59,12 @@ def _without_needless_headers(lines: list[FailureEvent]) -> list[FailureEvent]:
     """A traceback is judged by its error, unless the log ends before that."""
     last_error = max((line.row for line in lines if line.kind == Kind.ERROR), default=-1)
     return [line for line in lines if line.kind != Kind.TRACEBACK or line.row > last_error]
+
+
+def _without_interrupts(boot: Boot, lines: list[FailureEvent]) -> list[FailureEvent]:
+    """The source lines in a traceback of Ctrl-C stand above the word that makes it a stop."""
+    spans = [range(each.head.row, each.errors[-1].row) for each in tracebacks_of(boot) if each.is_an_interrupt]
+    return [line for line in lines if not (line.is_indented and any(line.row in span for span in spans))]
 
 
 def _is_unexplained(boot: Boot, line: FailureEvent) -> bool:

@@ -1,6 +1,6 @@
 """What befalls a stock server from outside: calls that fail, a pause, and signals to its own processes.
 
-usage: python mishaps.py FOLDER NAME     (`befall` starts this in a network of its own)
+usage: python mishaps.py FOLDER NAME python|rust     (`befall` starts this in a network of its own)
 """
 
 import shutil
@@ -14,6 +14,7 @@ from server import ISOLATED, READY, Spec, raise_loopback, running, traffic
 from triggers import exchange, post
 
 SPEC = Spec("--pp-size 2", record=False)
+IN_RUST = Spec("--tp 2", record=False, env={"SGLANG_RUST_SERVER": "1", "TZ": "CST-8"})  # its lines stay in UTC
 FAILING_CALLS = {
     "/update_weights_from_disk": {"model_path": "nowhere"},
     "/weights_checker": {"action": "compare"},
@@ -26,9 +27,9 @@ FAILING_CALLS = {
 }
 
 
-def befall(folder, name):
+def befall(folder, name, web_server="python"):
     """Returns copies of the log, as it stood after each step."""
-    subprocess.run([*ISOLATED, __file__, str(folder), name], check=True, timeout=900)
+    subprocess.run([*ISOLATED, __file__, str(folder), name, web_server], check=True, timeout=900)
     return sorted(folder.glob("after-*.log"))
 
 
@@ -43,11 +44,21 @@ def calls_fail(_):
     assert traffic(SPEC.port, 2, seed=2, aborts=False) == 2, "one of these calls ends this release"
 
 
-def pause(_):
-    assert post(SPEC.port, "/pause_generation", {}) == 200
+def fail_health_checks():
     for _ in range(5):  # each fails after 20 s
         with exchange(SPEC.port, "/health_generate", {}, timeout=60, method="GET") as response:
             assert response.status == 503
+
+
+def suspend(processes):
+    named(processes, "sglang::scheduler").suspend()
+    fail_health_checks()
+    yield "suspend"
+
+
+def pause(_):
+    assert post(SPEC.port, "/pause_generation", {}) == 200
+    fail_health_checks()
     yield "pause"
     assert post(SPEC.port, "/continue_generation", {}) == 200
     assert traffic(SPEC.port, 2, seed=2, aborts=False) == 2
@@ -73,6 +84,7 @@ def ctrl_c(processes):
 MISHAPS = {
     "calls fail": calls_fail,
     "a pause": pause,
+    "a rank is suspended": suspend,
     "a rank is killed": signalled("sglang::scheduler", signal.SIGKILL),
     "a rank segfaults": signalled("sglang::scheduler", signal.SIGSEGV),
     "the detokenizer is killed": signalled("sglang::detokenizer", signal.SIGKILL),
@@ -83,9 +95,10 @@ MISHAPS = {
 IN_START_UP = {"a starting rank is killed": signalled("sglang::scheduler", signal.SIGKILL)}
 
 
-def main(folder, name):
+def main(folder, name, web_server):
     raise_loopback()
-    with running(folder, SPEC, until=[b" begin."] if name in IN_START_UP else READY) as processes:
+    spec, ready = (IN_RUST, [b"ready to roll"]) if web_server == "rust" else (SPEC, READY)
+    with running(folder, spec, until=[b" begin."] if name in IN_START_UP else ready) as processes:
         assert name in IN_START_UP or traffic(SPEC.port, 8, aborts=False) == 8
         for number, step in enumerate((MISHAPS | IN_START_UP)[name](processes)):
             time.sleep(1)
@@ -93,4 +106,4 @@ def main(folder, name):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), *sys.argv[2:])

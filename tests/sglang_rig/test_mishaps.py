@@ -1,5 +1,7 @@
 """A stock server's log, with no recording, after something has befallen it."""
 
+from importlib.metadata import version
+
 import pytest
 from mishaps import FAILING_CALLS, befall
 
@@ -40,3 +42,19 @@ def test_a_stop_is_clean(name, tmp_path):
 def test_health_checks_that_fail_in_a_pause_are_no_hang(tmp_path):
     paused, continued = (kvforensics.analyze(log).boots[0] for log in befall(tmp_path, "a pause"))
     assert (paused.ending, continued.ending) == ("unknown", "alive")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(version("sglang") != "1.0.1", reason="the Rust server is that of SGLang 1.0.1")
+@pytest.mark.parametrize(
+    ("name", "ending", "cause"),
+    [
+        ("a rank is suspended", "died", "hang"),
+        ("the launcher is terminated", "stopped", None),
+        ("ctrl-c", "stopped", None),
+    ],
+)
+def test_the_rust_servers_lines_tell_its_ending(name, ending, cause, tmp_path):
+    [boot] = kvforensics.analyze(befall(tmp_path, name, "rust")).boots
+    assert (boot.ending, boot.crash and boot.crash.cause) == (ending, cause)
+    assert (boot.end - boot.start).total_seconds() < 600

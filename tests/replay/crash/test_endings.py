@@ -51,6 +51,7 @@ def test_a_notice_of_death_is_a_crash(notice, analyze):
         ([], ("clean", "alive")),
         (['INFO:     127.0.0.1:4100 - "GET /metrics HTTP/1.1" 200 OK'], ("clean", "alive")),
         ([" | [http_server] Error: Input length (9 tokens) exceeds the maximum", SIGTERM], ("clean", "stopped")),
+        ([*traceback()[:2], "    ready = selector.select(timeout)", "KeyboardInterrupt"], ("clean", "stopped")),
         ([SIGTERM, "Killed"], ("clean", "stopped")),
         ([UNKNOWN, SIGTERM, UNKNOWN], ("clean", "stopped")),
         ([UNKNOWN, MORE_SERVICE], ("clean", "alive")),
