@@ -238,6 +238,7 @@ class Name(Word):
     UNHEALTHY = "health check failed"  # a stop that says the server had hung
     LIVELOCK = "LIVELOCK"  # a wedge in which prefills still run
     WARMUP = "Initialization"  # the header of a traceback with which the warm-up gives up
+    RUST_SERVER = "Rust"  # its fatal error, which has no traceback
     IN_A_REQUEST = "request"  # a traceback of the web server, which outlives it
     CHAINED = auto()  # the header of a traceback that goes on with the one before it
     COMPLAINT = "complaint"  # a logger's line of no known format that speaks of an error

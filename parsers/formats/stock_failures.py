@@ -73,7 +73,7 @@ FAILURE_LINES = (
     Format(
         Kind.EXCEPTION,
         marker=r"\w+ hit an exception(?::|$)|Exception in (?:Model\w+|Controller\w+|run_tp_server)"
-        r"|Scheduler [\w ]*crashed: Traceback|Initialization failed\. warmup error",
+        r"|Scheduler [\w ]*crashed: Traceback|Initialization failed\. warmup error|Rust server hit a fatal error: ",
         sample="Scheduler hit an exception: Traceback (most recent call last):",
         fields={"name": r"^(?:Exception in )?(\w+)"},
         whole="",

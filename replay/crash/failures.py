@@ -55,7 +55,7 @@ class Failure(NamedTuple):
 
     @property
     def lacks_its_error(self) -> bool:
-        return self.event.kind == Kind.EXCEPTION and self.event.name != Name.WARMUP
+        return self.event.kind == Kind.EXCEPTION and self.event.name not in (Name.WARMUP, Name.RUST_SERVER)
 
 
 @once

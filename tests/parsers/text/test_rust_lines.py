@@ -76,6 +76,12 @@ def test_its_last_line_tells_the_ending(last, ending, analyze):
     assert analyze(served(8) + last).boots[0].ending == ending
 
 
+def test_its_fatal_error_is_the_crash(analyze):
+    fatal = "Rust server hit a fatal error: a server thread exited on a panic"
+    crash = analyze(served(8) + python(2, fatal) + python(2, "Received sigquit from a child process.", tags="")).crash
+    assert (crash.cause, crash.error, crash.origin, crash.explanation) == ("exception", fatal, ("TP0",), "")
+
+
 def test_a_pause_is_seen(analyze):
     pause = rust(2, '127.0.0.1:4100 - "POST /pause_generation HTTP/1.1" 200 OK', 8)
     assert analyze(served(8) + pause + failed_checks(8, 30, 70, 110)).crash is None
