@@ -29,6 +29,8 @@ LIMITS = {
     "max_running_requests": 1 << 16,
     "max_mamba_cache_size": 1 << 20,
     "speculative_num_draft_tokens": 1 << 10,
+    "speculative_num_steps": 1 << 10,
+    "speculative_eagle_topk": 1 << 8,
 }
 WITHOUT_IT = "record the server without it, or use `kvforensics replay`"
 REFUSED = {

@@ -17,6 +17,10 @@ HOST_CACHE = (
     "--enable-hierarchical-cache --hicache-ratio 2 --hicache-io-backend direct --hicache-mem-layout layer_first"
 )
 TRACKED = "--max-mamba-cache-size 32 --mamba-track-interval 64 --chunked-prefill-size 128 --mamba-radix-cache-strategy"
+DRAFTS = (
+    "--speculative-algorithm STANDALONE --speculative-draft-model-path model "
+    "--speculative-num-steps 2 --speculative-eagle-topk 1 --speculative-num-draft-tokens 3"
+)
 BOOTSTRAP = {"bootstrap_host": "127.0.0.1", "bootstrap_port": 1, "bootstrap_room": 1}  # the fake transfer ignores it
 NO_TRANSFER = "2.2.2.2"  # SGLang's mark for that; it is no peer's address
 # Each one's spec, and the pools in which a request holds ids
@@ -33,6 +37,7 @@ FEATURES = {
         ),
         {"kv"},
     ),
+    "draft-model": (Spec(DRAFTS, shims=("no_attention", "speculation_on_cpu", "draft_model_on_cpu")), {"kv"}),
     "sessions": (Spec("--enable-streaming-session", trigger="streaming_sessions"), {"kv"}),
     "prefill": (
         Spec(

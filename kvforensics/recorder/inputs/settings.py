@@ -31,7 +31,8 @@ ARGUMENTS = (
     "mamba_max_states_per_path", "disable_mamba_decode_tracking", "enable_int8_mamba_checkpoint",
     "int8_mamba_ckpt_size", "enable_hierarchical_cache", "hicache_ratio", "hicache_write_policy",
     # Speculation, and prefill and decode apart
-    "speculative_num_draft_tokens", "disaggregation_mode", "num_reserved_decode_tokens",
+    "speculative_num_draft_tokens", "speculative_num_steps", "speculative_eagle_topk",
+    "disaggregation_mode", "num_reserved_decode_tokens",
     "disaggregation_decode_enable_radix_cache", "disaggregation_decode_enable_offload_kvcache",
     "disaggregation_decode_extra_slots", "disaggregation_decode_allocation_policy",
 )

@@ -12,9 +12,13 @@ ASSIGNERS = ("mem_cache.allocation", "speculative.triton_ops.cache_locs")
 
 
 def arguments_of(server: Server) -> dict[str, Any]:
-    # With larger pages SGLang takes only a chain of drafts. `forward` reads nothing of their shape.
-    chain = {"speculative_ngram_max_bfs_breadth": 1} if server.arguments.get("page_size", 1) != 1 else {}
-    return {"speculative_algorithm": "NGRAM", **chain} if server.speculates else {}
+    """A step reserves room by the drafts' steps and breadth. `forward` reads nothing of their shape."""
+    if not server.speculates:
+        return {}
+    breadth = server.arguments.get("speculative_eagle_topk", 1 if "draft_model" in server.features else None)
+    if server.arguments.get("page_size", 1) != 1:  # then SGLang takes only a chain
+        breadth = 1
+    return {"speculative_algorithm": "NGRAM"} | ({"speculative_ngram_max_bfs_breadth": breadth} if breadth else {})
 
 
 def stand_in(server: Server, device: str) -> None:
@@ -23,6 +27,7 @@ def stand_in(server: Server, device: str) -> None:
     module("speculative.ngram_worker").NgramCorpus = mock.Mock()  # the recording says what each step accepts
     if device != "cpu":
         return
+    replace("arg_groups.speculative_hook", _disable_overlap_schedule_for_cpu=nothing)  # a GPU server overlaps
     replace("speculative.ngram_worker.NGRAMWorker", _init_preallocated_tensors=nothing)
     replace("mem_cache.memory_pool.MHATokenToKVPool", _init_kv_copy_and_warmup=nothing)
     for assigner in filter(None, (find(PACKAGE, f"{path}.assign_req_to_token_pool_func") for path in ASSIGNERS)):
