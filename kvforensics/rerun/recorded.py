@@ -35,6 +35,7 @@ LIMITS = {
 WITHOUT_IT = "record the server without it, or use `kvforensics replay`"
 REFUSED = {
     "embedding_model": "an embedding model",
+    "encoder_decoder_model": "an encoder-decoder model",
     "dllm_algorithm": "diffusion decoding",
     "enable_lmcache": "LMCache",
     "enable_hisparse": "--enable-hisparse",

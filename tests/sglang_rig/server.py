@@ -54,6 +54,7 @@ HYBRID = DENSE | {
     "shared_expert_intermediate_size": 64, "partial_rotary_factor": 0.5,
 }  # fmt: skip
 WINDOW = DENSE | {"is_hybrid_swa": True, "hybrid_layer_pattern": [1, 0], "sliding_window": 16}
+EAGLE = DENSE | {"architectures": ["LlamaForCausalLMEagle"], "num_hidden_layers": 1}  # in the folder `eagle`
 HYBRID_FLAGS = "--max-mamba-cache-size 18"
 NO_BUFFER = "--disable-overlap-schedule --mamba-radix-cache-strategy no_buffer"
 FORMER_FLAGS = {"0.5.12": {"--mamba-radix-cache-strategy": "--mamba-scheduler-strategy"}}
@@ -162,18 +163,19 @@ def environment(folder, spec):
     }
 
 
-def place_the_model(folder, spec):
+def place_the_models(folder, spec):
     if spec.model:
-        folder.symlink_to(spec.model)
-    else:
-        folder.mkdir()
-        (folder / "config.json").write_text(json.dumps(HYBRID if spec.hybrid else WINDOW if spec.window else DENSE))
+        (folder / "model").symlink_to(spec.model)
+        return
+    for name, config in {"model": HYBRID if spec.hybrid else WINDOW if spec.window else DENSE, "eagle": EAGLE}.items():
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(config))
 
 
 @contextlib.contextmanager
 def running(folder, spec, until=READY):
     """Yields the server's processes once its log has those words, and ends exactly those processes."""
-    place_the_model(folder / "model", spec)
+    place_the_models(folder, spec)
     hybrid_flags = HYBRID_FLAGS if "extra_buffer" in spec.flags else f"{HYBRID_FLAGS} {NO_BUFFER}"
     usual = (
         f"--model-path model --port {spec.port} {DEVICE_FLAGS[spec.device]} {FLAGS} {'' if spec.model else NO_WEIGHTS}"

@@ -18,7 +18,7 @@ HOST_CACHE = (
 )
 TRACKED = "--max-mamba-cache-size 32 --mamba-track-interval 64 --chunked-prefill-size 128 --mamba-radix-cache-strategy"
 DRAFTS = (
-    "--speculative-algorithm STANDALONE --speculative-draft-model-path model "
+    "--speculative-algorithm EAGLE --speculative-draft-model-path eagle "
     "--speculative-num-steps 2 --speculative-eagle-topk 1 --speculative-num-draft-tokens 3"
 )
 BOOTSTRAP = {"bootstrap_host": "127.0.0.1", "bootstrap_port": 1, "bootstrap_room": 1}  # the fake transfer ignores it

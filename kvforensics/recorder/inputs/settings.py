@@ -116,7 +116,9 @@ def _features(scheduler: Any, resolved: Any) -> list[str]:
     others = {
         "ngram_speculation": algorithm == "NGRAM",
         "draft_model": algorithm not in (None, "NGRAM"),
+        "eagle": algorithm is not None and scheduler.spec_algorithm.is_eagle(),  # as MTP is too
         "embedding_model": not scheduler.is_generation,
+        "encoder_decoder_model": getattr(scheduler.model_config, "is_encoder_decoder", False),
         "enable_dp_attention": getattr(scheduler, "attn_dp_enabled", False),
         "fork": fork.is_the_fork(scheduler),
     }

@@ -5,7 +5,7 @@ from unittest import mock
 
 from ...recorder.places import find, replace_everywhere
 from ..scenario import Server
-from .parts import PACKAGE, module, nothing, replace
+from .parts import PACKAGE, module, nothing, part, replace
 
 # By release
 ASSIGNERS = ("mem_cache.allocation", "speculative.triton_ops.cache_locs")
@@ -25,6 +25,8 @@ def stand_in(server: Server, device: str) -> None:
     if not server.speculates:
         return
     module("speculative.ngram_worker").NgramCorpus = mock.Mock()  # the recording says what each step accepts
+    if "eagle" in server.features:
+        _key_the_tree_by_pairs()
     if device != "cpu":
         return
     replace("arg_groups.speculative_hook", _disable_overlap_schedule_for_cpu=nothing)  # a GPU server overlaps
@@ -34,6 +36,13 @@ def stand_in(server: Server, device: str) -> None:
         replace_everywhere(PACKAGE, assigner, _assign)
     if not find(PACKAGE, "arg_groups.model_override_base.resolved_view"):
         _pass_the_check_for_cuda()
+
+
+def _key_the_tree_by_pairs() -> None:
+    """EAGLE's cache of a token depends on the next one too, so a prefix matches one token less."""
+    parameters = part("mem_cache.cache_init_params.CacheInitParams")
+    build = parameters.__init__
+    parameters.__init__ = lambda own, *arguments, **named: build(own, *arguments, **named | {"is_eagle": True})
 
 
 def _assign(rows: Any, table: Any, starts: Any, ends: Any, locations: Any, _: int) -> None:
