@@ -18,6 +18,7 @@ from .repeats import drop_repeats, is_a_trace
 from .rotation import Piece, join, rotations
 from .sorting import SORTED, WAS_SORTED, sorted_logs
 from .strangers import without_strangers_deaths
+from .text.rust_lines import in_local_time
 from .text.sources import Source
 from .text.times import fill_dates
 
@@ -99,7 +100,7 @@ def _refuse_if_unfit(log: Log) -> None:
 
 
 def _put_in_order(batch: list[Log]) -> None:
-    events, repeats = drop_repeats(_as_one(batch))
+    events, repeats = drop_repeats(in_local_time(_as_one(batch), LOG))
     for number, count in repeats.items():
         batch[number].source.notes["repeats"] = f"{count:,} line(s) came twice, and count once"
     for number in sorted_logs(events):

@@ -19,7 +19,6 @@ from .rotation import Piece
 from .text.dialect import Dialect
 from .text.framing import Sieve, frame, frame_files, sift, thin
 from .text.lines import ends_in_a_notice, split_lines
-from .text.rust_lines import in_local_time
 from .text.scan import RESTART, Scan, Shortcut
 from .text.threads import threaded_map
 
@@ -65,8 +64,7 @@ def read_piece(scan: Scan, extractor: Extractor) -> Piece:
         raise InputError(f"{scan.source.name}: {error}") from None
     if not parts:
         return Piece(scan, None)
-    events = pl.concat(parts, how="diagonal").with_columns(file=pl.lit(scan.source.name, pl.Categorical))
-    return Piece(scan, in_local_time(events))
+    return Piece(scan, pl.concat(parts, how="diagonal").with_columns(file=pl.lit(scan.source.name, pl.Categorical)))
 
 
 def _batches(chunks: Iterator[pl.DataFrame], size: int, max_bytes: float = math.inf) -> Iterator[Batch]:
@@ -114,4 +112,4 @@ def read_together(scans: list[Scan], extractor: Extractor) -> list[Piece]:
     for scan, text, count in zip(scans, texts, counts, strict=True):
         scan.lines = count
         scan.note_losses(text)
-    return [Piece(*each) for each in zip(scans, slices_by(in_local_time(events), files, len(scans)), strict=True)]
+    return [Piece(*each) for each in zip(scans, slices_by(events, files, len(scans)), strict=True)]

@@ -13,6 +13,7 @@ import polars as pl
 from .formats.columns import COLUMNS, ROTATION_OF
 from .formats.kinds import TRACE_KINDS, Kind
 from .repeats import fingerprints
+from .text.rust_lines import IN_UTC
 from .text.scan import Scan
 
 NUMBER_INSIDE = r"(\.\d{1,3})(\.log)(?=$|\.[a-z0-9]+$)"  # boot.1.log
@@ -48,7 +49,10 @@ class Piece:
 
     @cached_property
     def span(self) -> Span | None:
-        times = pl.Series() if self.events is None else self.events["time"].drop_nulls()
+        if self.events is None:
+            return None
+        local = self.events.filter(pl.col(IN_UTC).ne_missing(True)) if IN_UTC in self.events else self.events
+        times = local["time"].drop_nulls()
         return Span(times[0], times[-1]) if len(times) else None
 
     @cached_property

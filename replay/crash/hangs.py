@@ -173,7 +173,8 @@ def _alarms_to_the_end(boot: Boot, alarm: Alarm) -> Crash | None:
     kept_coming = len(lines) >= MIN_ALARMS and length >= alarm.lasts and not may_have_recovered
     if not (kept_coming or (alarm.kind == Kind.UNHEALTHY and any(stop.name == Name.UNHEALTHY for stop in stops(boot)))):
         return None
-    error = f"{counted(len(lines), alarm.noun)} in {spell_duration(length)}, with no batch line after the first"
+    took = f" in {spell_duration(length)}" if length else ""  # or else they have no times of their own
+    error = f"{counted(len(lines), alarm.noun)}{took}, with no batch line after the first"
     return _hang(first, error, alarm.explanation)
 
 

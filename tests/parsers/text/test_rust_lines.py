@@ -26,7 +26,7 @@ def rust(second, message, zone):
 
 
 def served(zone, second=0):
-    return python(second, prefill(6)) + rust(second + 1, ANSWER, zone)
+    return python(second, prefill(6)) + rust(second, ANSWER, zone) + python(second + 1, prefill(7))
 
 
 def failed_checks(zone, *seconds):
@@ -42,17 +42,34 @@ def test_a_hang_after_quiet_hours_has_its_local_time(zone, wrapper, analyze):
 
 
 @pytest.mark.parametrize("zone", ZONES)
-def test_checks_that_fail_for_a_moment_are_no_hang(zone, analyze):
-    other = python(7205, "A word from the scheduler")
-    analysis = analyze(served(zone) + failed_checks(zone, 7200) + other + failed_checks(zone, 7210, 7220))
+@pytest.mark.parametrize("shows_the_zone", [True, False])
+def test_checks_that_fail_for_a_moment_are_no_hang(zone, shows_the_zone, analyze):
+    start, other = served(zone) if shows_the_zone else python(0, prefill(6)), python(7205, "A word from the scheduler")
+    analysis = analyze(start + failed_checks(zone, 7200) + other + failed_checks(zone, 7210, 7220))
     assert (analysis.crash, analysis.boots[0].ending) == (None, "unknown")
 
 
 @pytest.mark.parametrize("later_zone", [1, 3])
 def test_the_zone_follows_daylight_saving_time(later_zone, write):
-    later = "".join(served(later_zone, second) for second in range(4000, 4300, 10))
-    events = kvforensics.read_events(write(served(2) + later + rust(4300, DRAIN, later_zone)))
+    events = kvforensics.read_events(write(served(2) + served(later_zone, 4000) + rust(4300, DRAIN, later_zone)))
     assert events.filter(kind="shutdown")["time"].to_list() == [NOON + timedelta(seconds=4300)]
+
+
+def test_a_rotated_file_takes_the_zone_of_the_one_before_it(write):
+    crash = kvforensics.analyze([write(served(8), "a.log.1"), write(failed_checks(8, 20, 60, 100), "a.log")]).crash
+    assert (crash.cause, crash.time) == ("hang", NOON + timedelta(seconds=20))
+
+
+def test_lines_that_were_appended_from_another_stream_get_no_time(write):
+    appended = rust(0, ANSWER, 8) + rust(7300, DRAIN, 8)
+    events = kvforensics.read_events(write(python(0, prefill(6)) + python(7200, prefill(6)) + appended))
+    assert events.filter(kind="shutdown")["time"].to_list() == [None]
+
+
+def test_an_error_that_quotes_such_a_line_stays_an_error(analyze):
+    error = f"ValueError: bad input {rust(2, 'hello', 8)}"
+    traceback = python(2, "Scheduler hit an exception: Traceback (most recent call last):") + error
+    assert analyze(served(8) + traceback).crash.exception == "ValueError"
 
 
 def test_each_file_has_its_own_zone_or_none(write):
