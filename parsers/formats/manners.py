@@ -83,10 +83,13 @@ STAGE_OF_A_CALL = {
 CAPTURE_FAILED = r"Capture (?:\w+ )?(?:cuda|CUDA|npu) graph failed"
 CALLS_OF_A_STARTUP = (
     r"/(?:scheduler|tp_worker|tokenizer_manager|model_runner)\.py (?:__init__|initialize)$| _launch_subprocesses$"
-    r"| (?:register_buffer_to_engine|create_weights)$"
+    r"| (?:register_buffer_to_engine|create_weights|_wait_for_scheduler_ready)$"
 )
-# A traceback begins at the frame that caught its error. These loops log it, and go on.
-CALLS_OF_A_WORKER = r"/(?:disaggregation|mem_cache)/\S+ \w+_(?:worker|thread|thread_func)$|/cache_controller\.py "
+# A traceback begins at the frame that caught its error. These loops, and handlers of one request, log it and go on.
+CALLS_OF_A_WORKER = (
+    r"/(?:disaggregation|mem_cache)/\S+ \w+_(?:worker|thread|thread_func)$|/cache_controller\.py "
+    r"|/request_handlers/\S+ generate$"  # NVIDIA Dynamo's
+)
 # An error that got this far has ended its process.
 CALLS_OF_AN_ENTRY = (
     r" (?:<module>|_bootstrap|_run_module_as_main|_run_code|\w*main|(?:run|start)_\w*(?:process|server)\w*"

@@ -25,7 +25,13 @@ STARTUP = (
     _stage(Stage.MEMORY_POOL, r"Memory pool end\.", "Memory pool end. avail mem=9.31 GB"),
     _stage(Stage.GRAPH_CAPTURE, r"Capture [\w -]{1,60} (?:begin|end)\.", "Capture cuda graph begin. avail mem=9.31 GB"),
     _stage(Stage.WARMUP, r"INFO: +Application startup complete|INFO: +Uvicorn running", "INFO: Uvicorn running on x."),
-    Format(Kind.READY, r"(?:INFO: +)?The server is fired up", "The server is fired up and ready to roll!", whole=""),
+    Format(
+        Kind.READY,
+        marker=r"(?:INFO: +)?The server is fired up"
+        r"|(?:Prefill|Decode|Embedding) worker handler initialized",  # under NVIDIA Dynamo
+        sample="The server is fired up and ready to roll!",
+        whole="",
+    ),
     Format(
         Kind.ROUTER,
         marker=r"Starting router on \S+ \| mode: |Initializing router on \S+$",

@@ -172,7 +172,8 @@ def _failure_of(traceback: Traceback, cause: Cause) -> Failure:
     chained = tuple(error for error in errors if error.row > telling.row and telling is not head)
     if head.name == Name.WARMUP and cause == Cause.EXCEPTION and any(error.says(TIMED_OUT) for error in errors):
         cause = Cause.HANG  # the warm-up request was never answered
-    return Failure(telling, head.rank, head.time, head.row, cause, chained)
+    rank = None if telling.kind == Kind.CHILD_DIED else head.rank  # a parent says that of another process
+    return Failure(telling, rank, head.time, head.row, cause, chained)
 
 
 def _aborts(boot: Boot) -> list[Failure]:

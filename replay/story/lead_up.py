@@ -32,6 +32,7 @@ DEEDS = {
     Kind.TRANSFER_FAILED: "A request's KV transfer failed",
     Kind.WEIGHTS: "The weights were being updated",
     Kind.FLUSH: "The cache was flushed",
+    Kind.FLUSH_REFUSED: "A flush was refused, as requests were pending",
 }
 PAUSES: dict[str | None, str] = {
     Name.GENERATION: "Generation was paused, and no call to continue it had returned",

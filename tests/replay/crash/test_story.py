@@ -46,6 +46,7 @@ def raised_in(rank, file, function, error):
     ("lines", "wanted"),
     [
         (started(1), ("startup", "distributed_init")),
+        ([*started(), " | Decode worker handler initialized (aggregated mode)"], ("serving", None)),
         (started(3), ("startup", "load_weights")),
         (started(4), ("startup", "memory_pool")),
         (started(6), ("startup", "graph_capture")),
@@ -197,6 +198,12 @@ def test_a_trace_names_the_requests_in_the_origins_last_batch(members, mode, wor
     own = trace("TP1", "batch 16/0/0", f"batch 16/0/0 {members}").replace("mode=extend", f"mode={mode}")
     told = last_batch_told(write, trace("TP0", "batch 16/0/0"), own)
     assert told == [f"The last batch in TP1's trace is number 2, {words}"]
+
+
+def test_a_prefill_that_may_share_the_last_steps_forward_pass_is_named_too(write):
+    own = trace("TP1", "batch 16/0/0 new:0:9", "batch 16/0/0 old:4:5").replace("n=2 mode=extend", "n=2 mode=decode")
+    [told] = last_batch_told(write, own)
+    assert told.endswith("a decode step for old. It follows a prefill for new (9 tokens)")
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,9 @@ def traceback(*functions, error="ValueError: no such adapter"):
 
 
 CAUGHT = [LOGGED, *traceback("load_lora", "read")]
+IN_DYNAMOS_HANDLER = '  File "/opt/dynamo/sglang/request_handlers/llm/prefill_handler.py", line 9, in generate'
 ENDINGS = {
+    "one request fails under Dynamo": ([CAUGHT[1], IN_DYNAMOS_HANDLER, *CAUGHT[2:]], "unknown"),
     "caught and logged": (CAUGHT, "unknown"),
     "with its header on the logger's line": ([f"{LOGGED}: {CAUGHT[1]}", *CAUGHT[2:]], "unknown"),
     "out of memory, and caught": ([LOGGED, *traceback("load", error="torch.OutOfMemoryError: no room")], "unknown"),
@@ -126,3 +128,14 @@ def test_the_one_rank_that_lost_no_peer_is_pointed_to_if_no_rank_is_missing(size
 def test_what_a_watchdog_did_is_no_part_of_what_led_up_to_it(analyze):
     fired = ("PP0 +300 | All pyspy dump attempts failed", "PP0 | Scheduler watchdog timeout (self.soft=False)")
     assert not any("pyspy" in line.text for line in analyze(log(*SERVED, *fired)).crash.lead_up)
+
+
+def test_a_parents_word_of_a_dead_rank_is_not_the_parents_failure(analyze):
+    crash = analyze("Error: Rank 0 scheduler is dead. Exit code: -6\n").crash
+    assert (crash.detail, crash.origin) == ("native_crash", ())
+
+
+def test_a_refused_flush_is_cited_above_the_error_that_it_causes(analyze):
+    refusal = "Cache not flushed because there are pending requests. #queue-req: 0, #running-req: 7"
+    crash = analyze(log(*SERVED, f"PP0 | {refusal}", *raises("PP0", "AssertionError"))).crash
+    assert crash.lead_up[-1].says == "A flush was refused, as requests were pending"
