@@ -103,7 +103,10 @@ def _earlier_error(boot: Boot, crash: Crash) -> Iterator[tuple[int, str]]:
         is_before = log.holds(error.row) and error.row < crash.row
         if is_before and error.frames and error.name != Name.IN_A_REQUEST:
             started_on = boot.has_between(error.row, crash.row, *BOOT_LINES, Kind.STAGE, Kind.READY)
-            if not started_on and (_is_recent(error.time, crash) or not batches_after(boot, error)):
+            is_raised_again = error.message == crash.error
+            if not (started_on or is_raised_again) and (
+                _is_recent(error.time, crash) or not batches_after(boot, error)
+            ):
                 yield error.row, f"An earlier error: {error.message}"
             return
 

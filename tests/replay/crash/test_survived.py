@@ -107,6 +107,11 @@ def test_an_error_that_is_long_past_did_not_lead_up_to_the_crash(analyze):
     assert not any("adapter" in line.says for line in crash.lead_up)
 
 
+def test_an_error_that_is_logged_and_raised_again_is_told_once(analyze):
+    crash = analyze(log(*SERVED, *CAUGHT, *raises("PP0 +1", CAUGHT[-1]))).crash
+    assert crash.error == CAUGHT[-1] and "An earlier error" not in str(crash.lead_up)
+
+
 def test_the_web_servers_failed_start_is_the_crash_only_if_no_child_died(analyze):
     stack = [
         " +1 | ERROR:    Traceback (most recent call last):",
