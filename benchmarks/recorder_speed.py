@@ -13,13 +13,11 @@ import tempfile
 import time
 from pathlib import Path
 
-import chats
 from server import ISOLATED, Spec, post, raise_loopback, running
 
 REQUESTS = 8  # in a message
 TIMED = 2  # messages in a turn
-# Each server's flags, and its rounds. A round is a turn of each kind.
-SERVERS = {"one rank": ("", 100), "TP2": ("--tp 2", 30), chats.MODEL: ("", 12)}
+ROUNDS = {"": 100, "--tp 2": 30}  # by layout; a round is a turn of each kind
 PORT = Spec().port
 DEVICE = os.environ.get("RIG_DEVICE", "cpu")
 
@@ -47,16 +45,15 @@ def turn(folder, seeds, is_recorded):
     return answered_at[-1] - answered_at[0]
 
 
-def measure(folder, name, model):
-    flags, count = SERVERS[name]
-    seeds = [range(first, first + TIMED + 1) for first in range(0, count * (TIMED + 1), TIMED + 1)]
-    with running(folder, Spec(flags, device=DEVICE, shims=("switch",), model=model)):
+def measure(flags, folder):
+    seeds = [range(first, first + TIMED + 1) for first in range(0, ROUNDS[flags] * (TIMED + 1), TIMED + 1)]
+    with running(folder, Spec(flags, device=DEVICE, shims=("switch",))):
         orders = ((number % 2 == 0, number % 2 == 1) for number in range(len(seeds)))
         rounds = [{on: turn(folder, own, on) for on in order} for own, order in zip(seeds, orders, strict=True)]
     losses = [1 - times[False] / times[True] for times in rounds[1:]]
     error = statistics.stdev(losses) / len(losses) ** 0.5
     plain, recorded = (sum(times[on] for times in rounds[1:]) for on in (False, True))
-    print(f"{name}: throughput lost {1 - plain / recorded:.1%}, standard error {error:.1%}")
+    print(f"{flags or 'one rank'}: throughput lost {1 - plain / recorded:.1%}, standard error {error:.1%}")
     messages = [requests(seed) for own in seeds for seed in own]
     tokens = sum(each["max_new_tokens"] for message in messages for each in message["sampling_params"])
     size = max(path.stat().st_size for path in (folder / "run").glob("*.kvt"))
@@ -67,8 +64,7 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         raise_loopback()
         with tempfile.TemporaryDirectory() as temporary:
-            measure(Path(temporary), *sys.argv[1:])
+            measure(sys.argv[1], Path(temporary))
     else:
-        for name in SERVERS if DEVICE == "cpu" else ["one rank"]:
-            model = chats.download() if name == chats.MODEL else ""
-            subprocess.run([*ISOLATED, __file__, name, model], check=True)
+        for layout in ROUNDS if DEVICE == "cpu" else [""]:
+            subprocess.run([*ISOLATED, __file__, layout], check=True)
