@@ -154,9 +154,11 @@ class Recording:
             for req in new:
                 self.put(lines.moved, "draw", "req", who._replace(rid=req.rid), [row_of(req)])
 
-    def free_row(self, _: Any, req: Any, *__: Any) -> None:
-        if (row := row_of(req)) is not None:
-            self.put(lines.moved, "free", "req", caller_for(req.rid), [row])
+    def free_row(self, _: Any, holder: Any, *__: Any) -> None:
+        """A request's, or that of a session, which has no `rid`."""
+        if (row := row_of(holder)) is not None:
+            who = caller_for(holder.rid) if hasattr(holder, "rid") else caller()
+            self.put(lines.moved, "free", "req", who, [row])
 
     def alloc_bare_rows(self, *_: Any) -> Around:
         self._bare_rows("draw", (yield))

@@ -99,6 +99,19 @@ def test_what_a_session_holds_is_no_leak(rig):
     assert analysis_of(scheduler, rig).verdict == "clean"
 
 
+def test_a_session_that_closes_gives_back_its_row_and_the_recording_goes_on(rig):
+    scheduler = rig.attach([WARM_UP], **FEATURE)
+    rows, turn = scheduler.req_to_token_pool, SimpleNamespace(rid="turn", req_pool_idx=None)
+
+    def open_and_close():
+        rows.alloc([turn])
+        rows.free(SimpleNamespace(req_pool_idx=turn.req_pool_idx))
+
+    scheduler.run_batch = open_and_close
+    scheduler._add_request_to_queue = lambda _: None
+    assert analysis_of(scheduler, rig).verdict == "clean" and "gap" not in rig.kinds()
+
+
 def test_an_id_that_is_released_after_all_had_a_holder(rig, monkeypatch):
     monkeypatch.setattr(census, "REST", 0)
     scheduler = rig.attach([WARM_UP], **FEATURE)

@@ -200,19 +200,20 @@ def answers_that_stop(client):
 
 
 def streaming_sessions(client):
-    """Two sessions keep their pages between turns, through an idle moment and an abort. One stays open."""
-    for session in ("closed", "open"):
+    """Sessions keep their pages between turns. One is aborted and then closed, one only closed, and one stays open."""
+    for session in ("aborted", "closed", "open"):
         client.control("open_session", session_id=session, capacity_of_str_len=1000, streaming=True)
     for turn in range(4):
-        for session in ("closed", "open"):
+        for session in ("aborted", "closed", "open"):
             client.generate(f"{session}-{turn}", f"{session} {turn}", 12, 6, session_params={"id": session})
         client.generate(f"plain-{turn}", f"plain {turn}", 70, 6)
         client.unanswered(patience=30)
         time.sleep(0.5)
-    client.generate("closed-aborted", "aborted", 12, 100, session_params={"id": "closed"}).has_begun.wait(60)
-    client.control("abort_request", rid="closed-aborted")
+    client.generate("aborted-last", "aborted", 12, 100, session_params={"id": "aborted"}).has_begun.wait(60)
+    client.control("abort_request", rid="aborted-last")
     client.unanswered(patience=30)
-    client.control("close_session", session_id="closed")
+    for session in ("aborted", "closed"):
+        client.control("close_session", session_id=session)
 
 
 def beam_searches(client):
