@@ -43,7 +43,8 @@ class Forward:
     def _cacheable(self, req: Any, length: int) -> int:
         """No logprobs are computed here, so the request asks for none. It only takes as little from the cache."""
         start = getattr(self.requests.get(req.rid), "logprobs_from", None)
-        return length if start is None else min(length, max(start, 0))
+        is_ignored = getattr(req.session, "streaming", False)  # by SGLang
+        return length if start is None or is_ignored else min(length, max(start, 0))
 
     def _stops(self, req: Any) -> bool:
         generated = len(req.output_ids)
