@@ -160,3 +160,13 @@ def test_an_aborted_first_turn_still_kills_a_server_with_an_extra_buffer(tmp_pat
     verdict = json.loads((tmp_path / "verdict.json").read_text())
     assert (verdict["verdict"], verdict["crash"]["cause"]) == ("crash", "exception")
     assert "_select_finished_checkpoint" in {frame["function"] for frame in verdict["crash"]["frames"]}
+
+
+@pytest.mark.slow
+@only_on(HAS_THE_FIXES)
+def test_a_preempted_first_turn_still_kills_a_server_whose_rows_are_all_in_use(tmp_path):
+    flags = "--enable-priority-scheduling --enable-streaming-session --max-running-requests 2"
+    serve(tmp_path, Spec(flags, trigger="first_turn_is_preempted"))
+    crash = kvforensics.analyze(tmp_path / "run").crash
+    assert crash.cause == "pool_exhausted" and "a prefill for urgent" in crash.lead_up[-1].says
+    assert rerun(tmp_path / "run")["rerun"]["outcome"] == "reproduced"

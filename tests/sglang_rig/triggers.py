@@ -150,6 +150,16 @@ def first_turn_is_aborted(client):
     client.control("close_session", session_id="chat")
 
 
+def first_turn_is_preempted(client):
+    """Both rows are in use. The turn makes way for an urgent request, and its session keeps the row."""
+    in_session = client.open_streaming_session("chat")
+    client.sleep_before_each_batch(0.05)
+    client.generate("filler", "filler", 20, 90, priority=50).has_begun.wait(60)
+    client.generate("turn", "chat", 20, 90, priority=0, **in_session).has_begun.wait(60)
+    client.generate("urgent", "urgent", 20, 4, priority=50).is_over.wait(60)
+    client.sleep_before_each_batch(0)
+
+
 def session_turn_is_pushed_out(client):
     """The turn finds a state to copy and waits, until a request of higher priority wants its place in the queue."""
     client.generate("earlier", "chat", 40, 1).is_over.wait(60)
