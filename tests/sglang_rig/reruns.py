@@ -32,7 +32,7 @@ def rerun(recording, *options, **how):
 def assert_reruns_exactly(recording, at_least=100):
     result = rerun(recording)
     report = result["rerun"]
-    assert (report["outcome"], report["departure"], result["verdict"]) == ("clean", None, "clean")
+    assert (report["outcome"], report["departure"], result["verdict"]) == ("clean", None, "clean"), result
     assert report["matched"] == report["batches"] >= at_least
 
 

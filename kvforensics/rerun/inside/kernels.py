@@ -52,3 +52,18 @@ def _declare_vision_operators() -> None:
 
 def do_without() -> None:
     sys.meta_path.insert(0, _Finder())
+
+
+def mend_the_interpreter() -> None:
+    """Triton 3.6, which comes with SGLang 0.5.14, takes `int` of an array of one element. NumPy 2.4 refuses that."""
+    try:
+        interpreter: Any = importlib.import_module("triton.runtime.interpreter")
+    except ImportError:
+        return
+    patch: Any = vars(interpreter).get("_patch_lang_tensor")
+
+    def patch_and_mend(tensor: Any, *others: Any) -> None:
+        patch(tensor, *others)
+        tensor.__index__ = lambda scalar: int(scalar.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_and_mend

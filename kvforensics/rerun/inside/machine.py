@@ -29,6 +29,7 @@ def prepare(device: str) -> None:
     os.environ.update(CUDA_VISIBLE_DEVICES="", SGLANG_USE_CPU_ENGINE="1", TRITON_INTERPRET="1")
     kernels.do_without()
     _keep_torch_on_the_cpu()
+    kernels.mend_the_interpreter()
 
 
 def _require_a_gpu() -> None:
