@@ -6,10 +6,13 @@ The fault `forget` needs neither rank nor n: it skips the whole release of the r
 
 import json
 import os
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 FAULT, RANKS, NTH = (os.environ.get("PLANT") or "::0").split(":")
+# A leak on one rank may make the very next batches differ. Gloo then aborts that rank, and its trace lacks the leak.
+SLOW_BATCHES = 3
 
 
 class Plant:
@@ -18,6 +21,7 @@ class Plant:
         self.batches = 0
         self.prefills = 0
         self.releasing = None
+        self.slow_batches = 0
 
     def strikes(self, fault, req, **facts):
         import torch.distributed
@@ -29,6 +33,7 @@ class Plant:
         if self.chances == int(NTH):
             truth = {"rid": req.rid, "batch": self.batches, "step": self.prefills, **facts}
             Path(os.environ["PLANT_TRUTH"], f"{rank}.json").write_text(json.dumps(truth))
+            self.slow_batches = SLOW_BATCHES if fault == "skip_kv_free" else 0
         return self.chances == int(NTH)
 
     def extend(self, original, batch):
@@ -39,7 +44,11 @@ class Plant:
         self.batches += 1
         if self.strikes("device_assert", batch.reqs[0]):
             index_out_of_bounds_on_the_gpu()
-        return original(batch)
+        prepared = original(batch)
+        if self.slow_batches:
+            self.slow_batches -= 1
+            time.sleep(0.5)  # the recorder writes meanwhile
+        return prepared
 
     def release(self, original, req, *arguments, **named):
         if FAULT == "forget" and req.rid == "forgotten":
